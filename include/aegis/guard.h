@@ -44,6 +44,9 @@ class AEGIS_API Guard {
 
   /// Ends a step, and spends a small slice of time on replays. Never waits for a device.
   void step();
+  /// Says that the device is about to be idle, as in a pipeline bubble. Replays that are waiting
+  /// start now, outside the budget. Never waits for a device.
+  void bubble();
   /// Waits until everything that has run so far is settled. Call it before saving a checkpoint.
   void verify();
   /// Verifies, writes the final counters and stops checking. The destructor does this too.

@@ -26,6 +26,9 @@ struct Options {
   /// Share of step time that checks may take. Empty checks everything.
   std::optional<double> budget = kDefaultBudget;
   OnSdc on_sdc = OnSdc::kStop;
+  /// Says that the program calls `Guard::verify` before it applies each step, and so cannot wait
+  /// for later steps to explain a mismatch.
+  bool gate = false;
   /// A fault drill, such as "site=matmul,step=5,value=add:0.01". Empty for none.
   std::string inject;
   /// A shell command to run on a finding, which it gets in variables (docs/monitoring.md). Closing

@@ -56,6 +56,7 @@ void bind(nb::module_& module) {
           "on_finding",
           [](const Options& options) { return nb::bytes(options.on_finding.c_str()); },
           [](Options& options, const nb::bytes& command) { options.on_finding = command.c_str(); })
+      .def_rw("gate", &Options::gate)
       .def_rw("rank", &Options::rank)
       .def_rw("attempt", &Options::attempt)
       .def_rw("software", &Options::software);
@@ -68,6 +69,7 @@ void bind(nb::module_& module) {
       .def("layer", [](Guard& guard,
                        const nb::bytes& name) { return guard.layer({name.c_str(), name.size()}); })
       .def("step", without_gil<&Guard::step>)
+      .def("bubble", without_gil<&Guard::bubble>)
       .def("verify", without_gil<&Guard::verify>)
       .def("close", without_gil<&Guard::close>)
       .def("report", &Guard::report)

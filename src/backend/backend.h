@@ -57,6 +57,9 @@ class Backend {
   /// Sets `*done` to 1 once the host can see all that the stream wrote before.
   virtual void signal(uint32_t* done, Stream stream) = 0;
 
+  /// Writes the device's clock, which is never 0, when the stream gets here.
+  virtual void stamp(uint64_t* nanoseconds, Stream stream) = 0;
+
   /// Copies to ordinary host memory and waits for it. For drills only.
   virtual void download(void* to, const void* from, size_t bytes, Stream stream) = 0;
   /// Waits for every stream of the device.

@@ -17,6 +17,7 @@ void Guard::expect_concurrent_writes() { session_->expect_concurrent_writes(); }
 
 void Guard::step() { session_->end_step(); }
 
+void Guard::bubble() { session_->bubble(); }
 void Guard::verify() { session_->verify(); }
 
 void Guard::close() {

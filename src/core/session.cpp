@@ -116,6 +116,12 @@ void Session::end_step() {
   idle();
 }
 
+void Session::bubble() {
+  for (int replays = 0; !closed_ && replays < kReplaysPerStep && verifier_.replay_one(0);
+       ++replays) {
+  }
+}
+
 void Session::idle() {
   for (int replays = 0; replays < kReplaysPerStep && verifier_.replay_one(0); ++replays) {
   }

@@ -53,6 +53,7 @@ class Session {
 
   [[nodiscard]] int64_t step() const { return step_; }
   void end_step();
+  void bubble();
   void verify();
   void close();
 

@@ -12,10 +12,12 @@ namespace aegis {
 namespace {
 
 constexpr std::string_view kSites[] = {
-    "matmul",    "matmul:forward", "matmul:dgrad",      "matmul:wgrad",                         //
-    "store",     "store:forward",  "store:dgrad",       "store:wgrad",                          //
-    "attention", "attention:O",    "attention:dQ",      "attention:dK",        "attention:dV",  //
-    "saved",     "recompute",      "recompute:forward", "recompute:recompute",
+    "matmul",       "matmul:forward", "matmul:dgrad",      "matmul:wgrad",  //
+    "store",        "store:forward",  "store:dgrad",       "store:wgrad",   //
+    "attention",    "attention:O",    "attention:dQ",      "attention:dK",
+    "attention:dV",                                                                //
+    "saved",        "recompute",      "recompute:forward", "recompute:recompute",  //
+    "scores",       "scores:forward", "scores:backward",   "weight",
 };
 
 constexpr double kHuge = std::numeric_limits<double>::max();

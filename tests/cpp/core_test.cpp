@@ -61,7 +61,7 @@ TEST(Governor, DrawsAlikeOnRanksThatMetTheirLayersInAnotherOrder) {
     for (int64_t step = 0; step < 400; ++step) {
       for (const char* name : order) {
         if (governor.admit(sites.find({SensorId::kMatmul, sites.layer(name), "forward", {}, 0}),
-                           step))
+                           step, 1))
           steps[name].push_back(step);
       }
     }

@@ -52,6 +52,19 @@ def run(
             metavar="stop|report", help="Whether a wrong result ends the job, with exit code 17."
         ),
     ] = Settings.on_sdc,
+    gate: Annotated[
+        bool,
+        typer.Option(
+            "--gate", help="Apply no optimizer step until every rank's checks are settled."
+        ),
+    ] = Settings.gate,
+    attention: Annotated[
+        str,
+        typer.Option(
+            metavar="own|fused",
+            help="The job's own attention kernels, or ours, which also check their scores.",
+        ),
+    ] = Settings.attention,
     inject: Annotated[
         str,
         typer.Option(
@@ -79,7 +92,7 @@ def run(
         return refuse(f"'{command[0]}' was not found, or is not executable")
     try:
         refresh = _metrics_writer(metrics, out) if metrics else lambda: None
-        job = Job(command, Settings(out, budget, on_sdc, inject, on_finding))
+        job = Job(command, Settings(out, budget, on_sdc, inject, on_finding, gate, attention))
     except (ValueError, OSError) as error:
         return refuse(error)
     code = job.wait(refresh)

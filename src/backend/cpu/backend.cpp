@@ -8,6 +8,7 @@
 #include <system_error>
 
 #include "backend/cpu/parallel.h"
+#include "core/clock.h"
 #include "core/text.h"
 
 namespace aegis {
@@ -93,6 +94,9 @@ class CpuBackend final : public Backend {
   }
 
   void signal(uint32_t* done, Stream /*stream*/) override { Outbox::publish(done, 1U); }
+  void stamp(uint64_t* nanoseconds, Stream /*stream*/) override {
+    Outbox::publish(nanoseconds, steady_nanoseconds());
+  }
   void download(void* to, const void* from, size_t bytes, Stream /*stream*/) override {
     memcpy(to, from, bytes);
   }

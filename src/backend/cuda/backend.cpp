@@ -81,6 +81,11 @@ class CudaBackend final : public Backend {
     launch_signal(done, stream);
   }
 
+  void stamp(uint64_t* nanoseconds, Stream stream) override {
+    const ContextScope scope(context_);
+    launch_stamp(nanoseconds, stream);
+  }
+
   void download(void* to, const void* from, size_t bytes, Stream stream) override {
     const RelaxedScope scope(context_);
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, native(stream)), "a download");

@@ -2,6 +2,7 @@
 
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/runs.cuh"
+#include "core/clock.h"
 #include "core/outbox.h"
 
 namespace aegis::gpu {
@@ -64,6 +65,11 @@ __global__ void signal_kernel(uint32_t* done) {
   if (threadIdx.x == 0) Outbox::publish(done, 1U);
 }
 
+__global__ void stamp_kernel(uint64_t* nanoseconds) {
+  // Nothing that came before needs to be seen with it, so there is no fence.
+  if (threadIdx.x == 0) *static_cast<volatile uint64_t*>(nanoseconds) = steady_nanoseconds();
+}
+
 int64_t ctas_for_runs(const Matrices& view) {
   return ceil_div(runs_in(column_major(view) ? view.transposed() : view), kThreads);
 }
@@ -76,6 +82,7 @@ void load_elementwise_kernels() {
   preload(compare_kernel);
   preload(spoil_kernel);
   preload(signal_kernel);
+  preload(stamp_kernel);
 }
 
 void launch_fill(void* data, uint8_t byte, size_t bytes, Stream stream) {
@@ -96,5 +103,9 @@ void launch_spoil(const Matrices& part, Position origin, const Fault& fault, Str
 }
 
 void launch_signal(uint32_t* done, Stream stream) { launch(signal_kernel, 1, stream, done); }
+
+void launch_stamp(uint64_t* nanoseconds, Stream stream) {
+  launch(stamp_kernel, 1, stream, nanoseconds);
+}
 
 }  // namespace aegis::gpu

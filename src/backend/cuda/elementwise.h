@@ -13,5 +13,6 @@ void launch_compare(const Matrices& a, const Matrices& b, uint32_t* differ, Stre
 /// `part` starts at `origin` of the whole that the fault describes.
 void launch_spoil(const Matrices& part, Position origin, const Fault& fault, Stream stream);
 void launch_signal(uint32_t* done, Stream stream);
+void launch_stamp(uint64_t* nanoseconds, Stream stream);
 
 }  // namespace aegis::gpu

@@ -33,7 +33,7 @@ class AttentionChecker final : public Sensor {
     const Device device = call.q.device;
     Site& site = session_.sites().find({SensorId::kAttention, where.layer, "attention", device,
                                         hash_of(call.q.dtype, call.q.shape[3])});
-    if (!session_.governor().admit(site, session_.step())) return "not sampled";
+    if (!session_.governor().admit(site, session_.step(), 0)) return "not sampled";
     Backend* backend = session_.devices().get(device);
     if (backend == nullptr) return "device not supported";
     const Stream stream = session_.host().stream(device);

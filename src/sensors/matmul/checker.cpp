@@ -54,7 +54,7 @@ std::unique_ptr<MatmulPlan> MatmulChecker::plan(Matmul call, Where where) {
     const int64_t width = call.a.rank == 2 ? call.b.shape[1] : 0;
     Site& site = session_.sites().find(
         {SensorId::kMatmul, where.layer, part, call.a.device, hash_of(call.a.dtype, width)});
-    const auto draw = session_.governor().admit(site, session_.step());
+    const auto draw = session_.governor().admit(site, session_.step(), flops_of(call));
     Injector& injector = session_.injector();
     const auto shot = injector.aims_at("matmul") || injector.aims_at("store")
                           ? injector.due(part, session_.step())

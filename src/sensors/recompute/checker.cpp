@@ -20,7 +20,7 @@ RecomputeChecker::Record& RecomputeChecker::record_of(const Site& site) {
 std::shared_ptr<Segment> RecomputeChecker::admit(const SiteKey& key) {
   poll();
   const Site& site = session_.sites().find(key);
-  const bool sampled = session_.governor().admit(site, session_.step()).has_value();
+  const bool sampled = session_.governor().admit(site, session_.step(), 0).has_value();
   auto segment = std::make_shared<Segment>(session_.coverage(), site);
   segment->first.step = session_.step();
   {
