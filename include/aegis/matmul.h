@@ -44,7 +44,7 @@ class AEGIS_API MatmulCheck {
   MatmulCheck& operator=(MatmulCheck&&) noexcept;
   ~MatmulCheck();
 
-  /// False if the call goes unchecked, so that there is nothing more to do.
+  /// False if there is nothing more to do.
   explicit operator bool() const { return plan_ != nullptr; }
   [[nodiscard]] bool wants_output() const;
   /// Computes `out`, bit for bit as the program's kernel would, and checks it. If that returns
@@ -72,6 +72,10 @@ class AEGIS_API MatmulSensor {
   /// Counts the call and decides how to check it. If `call.out.data` is null, the output is taken
   /// to be a new row-major tensor.
   [[nodiscard]] MatmulCheck begin(const Matmul& call, Where where = {});
+
+  /// If nothing is checked in this step, counts the call and returns true. That spares a caller
+  /// for whom it is slow to find a call's `Where`.
+  [[nodiscard]] bool rests(const Matmul& call);
 
   /// Counts a matmul that cannot be described as a `Matmul`.
   void count_unchecked(std::string_view reason);

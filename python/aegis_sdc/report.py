@@ -81,6 +81,17 @@ def other_flags(report: Report) -> str:
     )
 
 
+def cost(report: Report) -> str:
+    """What checking took, by the governor's own measurements."""
+    seconds = dict(report.get("cost", {}))
+    if not (elapsed := seconds.pop("elapsed", 0)):
+        return ""
+    share = seconds.pop("share")
+    ranked = sorted(seconds.items(), key=lambda item: -item[1])
+    parts = ", ".join(f"{name} {taken / elapsed:.2%}" for name, taken in ranked if taken)
+    return f"{share:.2%} of the time" + (f" ({parts})" if parts else "")
+
+
 def gravest_first(findings: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     return sorted(
         findings,
@@ -90,7 +101,9 @@ def gravest_first(findings: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def summarise(report: Report, *, findings_shown: int) -> str:
     """What was checked, what was not, and what was found."""
-    lines = [_headline(report), *_coverage(report["coverage"]), *_outcome(report)]
+    lines = [_headline(report), *_coverage(report["coverage"])]
+    lines += [f"  Cost:        {cost(report)}"] if cost(report) else []
+    lines += _outcome(report)
     if report["blame"]["on"] != "nothing" and not report["blame"]["drill"]:
         lines.append(f"  Blame:       {report['blame']['reason']}")
     if "finding" in report["status"]:

@@ -110,7 +110,8 @@ class MatmulHook {
  public:
   /// The functions are those of `aegis_sdc.pytorch.sensors.matmul`, and live as long as it.
   MatmulHook(Guard& guard, nb::handle own_kernel, nb::handle new_output)
-      : new_output_(new_output),
+      : guard_(guard),
+        new_output_(new_output),
         sensor_(guard, [own_kernel](const Matmul& call) { call_own_matmul(own_kernel, call); }) {}
 
   nb::object dispatch(const Form& form, nb::handle locate, nb::handle original, nb::handle keyset,
@@ -122,6 +123,10 @@ class MatmulHook {
       sensor_.count_unchecked("unsupported type or form");
       return original(keyset, *args, **kwargs);
     }
+    // Finding the site is also what stops a program that has no steps.
+    bool rests = false;
+    if (!guard_.must_stop()) call_library([&] { rests = sensor_.rests(given.call); });
+    if (rests) return original(keyset, *args, **kwargs);
     const auto [layer, pass] = nb::cast<std::pair<LayerId, uint8_t>>(locate());
     const Where where{layer, static_cast<Pass>(pass)};
     MatmulCheck check;
@@ -152,6 +157,7 @@ class MatmulHook {
   }
 
  private:
+  Guard& guard_;
   nb::handle new_output_;
   MatmulSensor sensor_;
 };

@@ -12,7 +12,7 @@ namespace {
 
 constexpr auto kPollInterval = std::chrono::milliseconds(20);
 constexpr double kStateInterval = 5;
-constexpr int kReplaysPerStep = 4;
+constexpr int kReplaysAtOnce = 4;
 
 Options validated(Options options) {
   validate(options);
@@ -25,11 +25,11 @@ Session::Session(Options options, std::shared_ptr<Host> host)
     : options_(validated(std::move(options))),
       host_(std::move(host)),
       journal_(options_, warnings_),
-      governor_(options_.budget),
       injector_(options_),
       devices_(options_.arena_bytes, warnings_),
+      governor_(options_.budget, devices_, *host_),
       verifier_(
-          devices_, warnings_,
+          devices_, governor_, warnings_,
           [this](const Delivery& delivery, Backend& backend) {
             Sensor* sensor = sensors_.at(static_cast<size_t>(delivery.letter->sensor));
             if (sensor == nullptr) throw std::runtime_error("it names no sensor");
@@ -66,6 +66,7 @@ void Session::attach(SensorId id, std::unique_ptr<Sensor> sensor) {
 bool Session::enter(Pass pass) {
   if (closed_) return false;
   if (!used_.load(std::memory_order_relaxed) && !used_.exchange(true)) {
+    governor_.tick();
     // Launchers and data loaders that never compute get no thread and no files.
     const std::scoped_lock lock(watcher_mutex_);
     shielded("flags will be verified only at the end", [&] {
@@ -74,7 +75,7 @@ bool Session::enter(Pass pass) {
   }
   // Backward passes run on other threads, but while the thread that asked for them waits.
   if (pass == Pass::kForward) note_thread();
-  if (verifier_.overdue()) verifier_.replay_one(0);
+  if (verifier_.overdue()) verifier_.replay_one(Verifier::Moment::kOverdue);
   return true;
 }
 
@@ -109,6 +110,7 @@ void Session::end_step() {
   if (closed_) return;
   note_thread();
   const int64_t ended = step_++;
+  if (used_) governor_.begin_step(ended + 1);
   journal_.step_ended(ended);
   injector_.end_step();
   if (marker_wanted_.exchange(false))
@@ -117,14 +119,16 @@ void Session::end_step() {
 }
 
 void Session::bubble() {
-  for (int replays = 0; !closed_ && replays < kReplaysPerStep && verifier_.replay_one(0);
-       ++replays) {
+  if (!closed_) start_replays(Verifier::Moment::kBubble);
+}
+
+void Session::start_replays(Verifier::Moment moment) {
+  for (int replays = 0; replays < kReplaysAtOnce && verifier_.replay_one(moment); ++replays) {
   }
 }
 
 void Session::idle() {
-  for (int replays = 0; replays < kReplaysPerStep && verifier_.replay_one(0); ++replays) {
-  }
+  start_replays(Verifier::Moment::kBetweenSteps);
   for_each_sensor([](Sensor& sensor) { sensor.idle(); });
 }
 
@@ -160,6 +164,7 @@ void Session::watch(const std::stop_token& stop) {
   double next_state = 0;
   while (!stop.stop_requested()) {
     shielded("the verifier failed", [&] {
+      governor_.tick();
       const std::optional<int64_t> passed = take_passed_marker();
       const bool wrong_before = journal_.found_wrong_result();
       verifier_.pump();
@@ -202,6 +207,7 @@ void Session::close() {
     warnings_.warn("the drill never fired",
                    "no operation at its site, step and range could be changed by it");
   }
+  governor_.tick();
   const auto write_state = [&] {
     shielded("the run directory is incomplete", [&] { journal_.write_state(state()); });
   };
@@ -230,7 +236,10 @@ Json Session::state() const {
     devices.push_back(
         {{"device", to_string(backend->device())}, {"hardware", to_json(backend->identity())}});
   }
-  return journal_.state({{"coverage", coverage}, {"injected", injector_.fired()}},
+  return journal_.state({{"coverage", coverage},
+                         {"injected", injector_.fired()},
+                         {"cost", governor_.to_json()},
+                         {"replays", verifier_.replays()}},
                         {{"finished", finished_.load()},
                          {"budget", options_.budget ? Json(*options_.budget) : Json("full")},
                          {"on_sdc", options_.on_sdc == OnSdc::kStop ? "stop" : "report"},

@@ -73,6 +73,7 @@ class Session {
   void for_each_sensor(Visit visit);
 
   void note_thread();
+  void start_replays(Verifier::Moment moment);
   void idle();
   void settle_all(bool closing);
   void place_marker(int64_t step);
@@ -87,9 +88,9 @@ class Session {
   Journal journal_;
   Sites sites_;
   Coverage coverage_;
-  Governor governor_;
   Injector injector_;
   Devices devices_;
+  Governor governor_;
   std::array<std::unique_ptr<Sensor>, kSensors> sensor_owners_;
   std::array<std::atomic<Sensor*>, kSensors> sensors_{};
   Verifier verifier_;

@@ -52,6 +52,10 @@ Json summarise_process(const Json& state) {
   const Json& counts = state.at("counts");
   require_members(counts, &Json::is_number, {"dismissed", "unsettled", "unlisted"});
   require_all(counts.at("coverage"), &Json::is_object);
+  if (counts.contains("cost")) {
+    require_all(counts["cost"], &Json::is_number);
+    require(counts["cost"].contains("elapsed"));
+  }
 
   uint64_t seen = 0;
   uint64_t checked = 0;
@@ -77,6 +81,14 @@ Json summarise_process(const Json& state) {
     process[name] = state.at(name);
   }
   return process;
+}
+
+/// All costs together, as a share of the processes' time.
+void add_share(Json& cost) {
+  const double elapsed = cost.at("elapsed");
+  double all = 0;
+  for (const Json& seconds : cost) all += seconds.get<double>();
+  cost["share"] = elapsed > 0 ? (all - elapsed) / elapsed : 0;
 }
 
 /// Adds the numbers of one tree to those of another.
@@ -231,6 +243,7 @@ Json Report::to_json() && {
                  {"last_clean_step", clean.is_null() ? clean : clean["step"]},
                  {"last_clean", clean}};
   report.update(totals_);
+  if (report.contains("cost")) add_share(report["cost"]);
   Json findings = take_findings();
   Json processes = list_processes();
   // An object copies its members when it grows, so the large ones go in last.

@@ -49,6 +49,7 @@ class Task {
   virtual ~Task() = default;
 
   [[nodiscard]] virtual int64_t step() const = 0;
+  [[nodiscard]] virtual const Site& site() const = 0;
 
   /// Works on the CPU alone, and never calls the host. Empty asks for a replay.
   virtual std::optional<Outcome> examine() = 0;

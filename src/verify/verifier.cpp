@@ -15,8 +15,13 @@ constexpr double kLongestWait = 600;
 
 }  // namespace
 
-Verifier::Verifier(Devices& devices, Warnings& warnings, Open open, Settle settle)
-    : devices_(devices), warnings_(warnings), open_(std::move(open)), settle_(std::move(settle)) {}
+Verifier::Verifier(Devices& devices, Governor& governor, Warnings& warnings, Open open,
+                   Settle settle)
+    : devices_(devices),
+      governor_(governor),
+      warnings_(warnings),
+      open_(std::move(open)),
+      settle_(std::move(settle)) {}
 
 void Verifier::pump() {
   const std::scoped_lock lock(pump_mutex_);
@@ -70,6 +75,11 @@ Verifier::Entry* Verifier::next_for_pump() {
 }
 
 void Verifier::advance(Entry& entry) {
+  // A reference takes a core from a job on the CPU, and nothing from one on a GPU.
+  const Site& site = entry.task->site();
+  const Meter meter = site.key.device.kind == DeviceKind::kCpu
+                          ? governor_.time(Cost::kVerification, {}, &site)
+                          : Meter();
   try {
     std::optional<Outcome> outcome = entry.state == State::kNew
                                          ? entry.task->examine()
@@ -90,7 +100,30 @@ void Verifier::advance(Entry& entry) {
   entries_.remove_if([&](const Entry& other) { return &other == &entry; });
 }
 
-bool Verifier::replay_one(double least_urgency) {
+Task::Replay Verifier::start_replay(Task& task, Moment moment) {
+  const Site& site = task.site();
+  const Meter meter = moment == Moment::kBubble
+                          ? Meter()
+                          : governor_.time(Cost::kVerification, site.key.device, &site);
+  try {
+    return task.start_replay();
+  } catch (const std::exception& error) {
+    warnings_.warn("a flagged operation could not be replayed", error.what());
+    return Task::Replay::kImpossible;
+  }
+}
+
+Json Verifier::replays() const {
+  const std::scoped_lock lock(mutex_);
+  const auto [in_bubbles, between_steps, overdue, asked] = replays_;
+  return {
+      {"in_bubbles", in_bubbles}, {"between_steps", between_steps}, {"elsewhere", overdue + asked}};
+}
+
+bool Verifier::replay_one(Moment moment) {
+  const bool affordable = moment == Moment::kBubble || moment == Moment::kAsked ||
+                          governor_.affords(Cost::kVerification);
+  const double least_urgency = affordable ? 0 : Task::kUrgent;
   std::unique_lock lock(mutex_);
   overdue_ = false;
   const uint64_t round = ++rounds_;
@@ -105,13 +138,9 @@ bool Verifier::replay_one(double least_urgency) {
     if (best == nullptr) return false;
     best->state = State::kStarting;
     lock.unlock();
-    Task::Replay result = Task::Replay::kImpossible;
-    try {
-      result = best->task->start_replay();
-    } catch (const std::exception& error) {
-      warnings_.warn("a flagged operation could not be replayed", error.what());
-    }
+    const Task::Replay result = start_replay(*best->task, moment);
     lock.lock();
+    replays_[static_cast<int>(moment)] += result == Task::Replay::kStarted ? 1 : 0;
     if (result != Task::Replay::kLater) {
       best->state = result == Task::Replay::kStarted ? State::kReplaying : State::kNotReplayed;
       return true;
@@ -131,7 +160,7 @@ void Verifier::drain() {
   const uint64_t last = arrivals_;
   while (!entries_.empty() && entries_.front().number <= last) {
     lock.unlock();
-    const bool started = replay_one(0);
+    const bool started = replay_one(Moment::kAsked);
     if (!started) {
       const std::scoped_lock relock(mutex_);
       for (Entry& entry : entries_) {

@@ -12,6 +12,7 @@
 #include <mutex>
 
 #include "backend/devices.h"
+#include "core/governor.h"
 #include "verify/mailbox.h"
 #include "verify/task.h"
 
@@ -22,13 +23,24 @@ class Verifier {
   using Open = std::function<std::unique_ptr<Task>(const Delivery&, Backend&)>;
   using Settle = std::function<void(Outcome)>;
 
-  Verifier(Devices& devices, Warnings& warnings, Open open, Settle settle);
+  /// When a replay starts.
+  enum class Moment : uint8_t {
+    kBubble,  ///< The device is about to be idle, so the replay costs nothing.
+    kBetweenSteps,
+    kOverdue,
+    kAsked,  ///< The program waits for it.
+  };
+
+  Verifier(Devices& devices, Governor& governor, Warnings& warnings, Open open, Settle settle);
 
   /// Reads the mailboxes, examines new tasks, and concludes those whose replay is done.
   void pump();
 
-  /// Starts the most urgent replay that is waiting. False if there is none of `least_urgency`.
-  bool replay_one(double least_urgency);
+  /// Starts the most urgent replay that is waiting. False if there is none, or if only
+  /// weak flags wait and the budget has no room for them.
+  bool replay_one(Moment moment);
+  /// How many have started at each kind of moment.
+  [[nodiscard]] Json replays() const;
 
   /// Whether a replay has missed its idle moment, so that the next operation should make room.
   [[nodiscard]] bool overdue() const { return overdue_.load(std::memory_order_relaxed); }
@@ -57,10 +69,12 @@ class Verifier {
   /// The oldest entry that `pump` can take further.
   Entry* next_for_pump();
   void advance(Entry& entry);
+  Task::Replay start_replay(Task& task, Moment moment);
   /// Gives up on replays that have waited too long, or that block a crowded mailbox.
   void expire();
 
   Devices& devices_;
+  Governor& governor_;
   Warnings& warnings_;
   Open open_;
   Settle settle_;
@@ -73,6 +87,7 @@ class Verifier {
   std::list<Entry> entries_;
   uint64_t arrivals_ = 0;
   uint64_t rounds_ = 0;
+  std::array<int64_t, 4> replays_{};
   std::atomic<bool> overdue_ = false;
 };
 

@@ -1,10 +1,14 @@
 """Puts a kernel of ours in the place of PyTorch's, below autograd."""
 
+import contextlib
+import timeit
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
+
+from aegis_sdc._native import hook_time
 
 Kernel = Callable[..., Any]
 Function = TypeVar("Function", bound=Kernel)
@@ -40,11 +44,15 @@ def intercept(operator: str, wrap: Callable[[Kernel], Kernel]) -> None:
     for key in ("CPU", "CUDA"):
         if not torch._C._dispatch_has_kernel_for_dispatch_key(operator, key):
             continue
-        inner = _kernels.get((operator, key)) or torch.library.get_kernel(operator, key).call_boxed
+        inner = _kernels.get((operator, key)) or hook_time.as_program(
+            torch.library.get_kernel(operator, key).call_boxed
+        )
         kernel = _kernels[operator, key] = hidden_from_compiler(wrap(inner))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            library.impl(name, kernel, key, with_keyset=True, allow_override=True)
+            library.impl(
+                name, hook_time.as_hook(kernel), key, with_keyset=True, allow_override=True
+            )
 
 
 def observe(operator: str, wrap: Callable[[Kernel], Kernel]) -> None:
@@ -67,4 +75,19 @@ def observe(operator: str, wrap: Callable[[Kernel], Kernel]) -> None:
 
     library = torch.library.Library(namespace, "IMPL")
     _libraries.append(library)
-    library.impl(name, hidden_from_compiler(wrap(below)), "BackendSelect", with_keyset=True)
+    kernel = hidden_from_compiler(wrap(hook_time.as_program(below)))
+    library.impl(name, hook_time.as_hook(kernel), "BackendSelect", with_keyset=True)
+
+
+@contextlib.contextmanager
+def timing_the_crossing() -> Iterator[None]:
+    """Around the installation of the hooks: learns what a call pays before our clock can start."""
+
+    def empty_product() -> float:
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            empty = torch.empty(0, 0, dtype=torch.float64, device="cpu")
+            return min(timeit.repeat(lambda: torch.mm(empty, empty), number=8, repeat=8)) / 8
+
+    unhooked = empty_product()
+    yield
+    hook_time.set_crossing(max(empty_product() - unhooked, 0))

@@ -15,6 +15,7 @@ import torch
 from aegis_sdc import _native
 from aegis_sdc.guard import WrongResult
 from aegis_sdc.pytorch import runtime, sensors, steps
+from aegis_sdc.pytorch.interception import timing_the_crossing
 from aegis_sdc.pytorch.layers import FORWARD, Layers
 from aegis_sdc.pytorch.mode import read_mode
 from aegis_sdc.settings import Settings
@@ -104,8 +105,9 @@ def _install() -> None:
     if table is None:
         raise RuntimeError(f"aegis-sdc needs PyTorch 2.10 or later; this is {torch.__version__}")
     _native.use_exchange_table(table)
-    for module in sensors.modules().values():
-        module.install()
+    with timing_the_crossing():
+        for module in sensors.modules().values():
+            module.install()
     steps.install()
     atexit.register(_at_exit)
     os.register_at_fork(after_in_child=_after_fork)

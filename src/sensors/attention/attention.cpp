@@ -33,7 +33,8 @@ class AttentionChecker final : public Sensor {
     const Device device = call.q.device;
     Site& site = session_.sites().find({SensorId::kAttention, where.layer, "attention", device,
                                         hash_of(call.q.dtype, call.q.shape[3])});
-    if (!session_.governor().admit(site, session_.step(), 0)) return "not sampled";
+    const double work = flops_of(problem_of(call));
+    if (!session_.governor().admit(site, session_.step(), work)) return "not sampled";
     Backend* backend = session_.devices().get(device);
     if (backend == nullptr) return "device not supported";
     const Stream stream = session_.host().stream(device);
@@ -52,9 +53,9 @@ class AttentionChecker final : public Sensor {
     ticket.step = session_.step();
     ticket.mode = mode.digest;
     const int64_t groups = ticket.problem.groups();
+    const Meter meter = session_.governor().time_check(site, work);
     kernels_for(*backend).check(ticket, {0, groups}, stream);
-    session_.coverage().checked(SensorId::kAttention, route_of(ticket.identities),
-                                flops_of(ticket.problem), groups);
+    session_.coverage().checked(SensorId::kAttention, route_of(ticket.identities), work, groups);
     return nullptr;
   }
 

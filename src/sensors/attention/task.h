@@ -35,6 +35,7 @@ class GroupTask final : public Task {
             const Flag& flag, std::byte* evidence);
 
   [[nodiscard]] int64_t step() const override { return flag_.ticket.step; }
+  [[nodiscard]] const Site& site() const override { return site_; }
   std::optional<Outcome> examine() override;
   /// Only a result that is wrong against the reference is replayed.
   [[nodiscard]] double urgency() const override { return INFINITY; }

@@ -1,5 +1,7 @@
 #include "sensors/matmul/checker.h"
 
+#include <bit>
+
 #include "sensors/matmul/call.h"
 
 namespace aegis {
@@ -10,6 +12,13 @@ const char* part_of(const Matmul& call, Pass pass) {
   if (pass != Pass::kBackward) return "forward";
   const Matrices a = as_matrices(call.a);
   return a.row_stride == 1 && a.col_stride != 1 ? "wgrad" : "dgrad";
+}
+
+/// Equal for calls that run about as fast as each other.
+uint64_t form_of(const Matmul& call) {
+  const auto size = [](int64_t side) { return std::bit_width(static_cast<uint64_t>(side * side)); };
+  const Matrices a = as_matrices(call.a);
+  return hash_of(size(a.rows), size(a.cols), size(as_matrices(call.b).cols), has_addend(call));
 }
 
 /// Gives the job its output, and says whether that has the layout that was planned for.
@@ -59,12 +68,29 @@ std::unique_ptr<MatmulPlan> MatmulChecker::plan(Matmul call, Where where) {
     const auto shot = injector.aims_at("matmul") || injector.aims_at("store")
                           ? injector.due(part, session_.step())
                           : std::nullopt;
-    if (!draw && !shot) return skip(call, "not sampled");
+    if (!draw && !shot) return pass_over(call, site);
     return prepare(call, site, draw, shot);
   } catch (const std::exception& error) {
     give_up(call, error);
     return nullptr;
   }
+}
+
+bool MatmulChecker::rests(const Matmul& call) {
+  if (!session_.governor().resting() || session_.injector().active()) return false;
+  if (session_.enter(Pass::kBackward)) skip(call, "not sampled");
+  return true;
+}
+
+std::unique_ptr<MatmulPlan> MatmulChecker::pass_over(const Matmul& call, Site& site) {
+  skip(call, "not sampled");
+  Meter meter = session_.governor().time_span(Span::kBaseline, site, flops_of(call), form_of(call));
+  if (!meter) return nullptr;
+  auto plan = std::make_unique<MatmulPlan>();
+  plan->checker = this;
+  plan->site = &site;
+  plan->meter = std::move(meter);
+  return plan;
 }
 
 std::unique_ptr<MatmulPlan> MatmulChecker::prepare(const Matmul& call, Site& site,
@@ -100,9 +126,26 @@ std::unique_ptr<MatmulPlan> MatmulChecker::prepare(const Matmul& call, Site& sit
                       .site = site.id,
                       .widening = widening,
                       .step = session_.step()};
+  Governor& governor = session_.governor();
+  const double work = flops_of(call);
+  if (route != Route::kOwn && !shot) {
+    if (!is_in_place(call) && governor.demands_baseline(site, work, form_of(call))) {
+      time_own_kernel(executor, call, site);
+    }
+    plan->meter = governor.time_span(Span::kReplacement, site, work, form_of(call));
+  }
   if (is_in_place(call) && has_addend(call))
     plan->addend = executor.copy_of(operands_of(call).addend);
   return plan;
+}
+
+void MatmulChecker::time_own_kernel(Executor& executor, Matmul call, const Site& site) {
+  Governor& governor = session_.governor();
+  const Meter cost = governor.time(Cost::kTrials, call.a.device);
+  const Meter baseline = governor.time_span(Span::kBaseline, site, flops_of(call), form_of(call));
+  const auto memory = session_.host().allocate(call.a.device, call.out.span_bytes());
+  call.out.data = memory.get();
+  executor.run_own(call);
 }
 
 void MatmulChecker::count(const MatmulPlan& plan) {
@@ -139,6 +182,7 @@ bool MatmulChecker::compute(MatmulPlan& plan, const TensorView& out) {
   if (!bind(plan, out)) return false;
   try {
     plan.shot ? compute_with_fault(plan) : executor.compute(plan.job);
+    plan.meter.stop();
     count(plan);
     return true;
   } catch (const std::exception& error) {
@@ -154,6 +198,8 @@ bool MatmulChecker::compute(MatmulPlan& plan, const TensorView& out) {
 }
 
 void MatmulChecker::finish(MatmulPlan& plan, const TensorView& out) {
+  plan.meter.stop();
+  if (plan.device == nullptr) return;
   const bool as_planned = bind(plan, out);
   Ticket& ticket = plan.job.ticket;
   // The tolerance belongs to the route and the kind of call that were planned.
@@ -162,7 +208,11 @@ void MatmulChecker::finish(MatmulPlan& plan, const TensorView& out) {
     return;
   }
   try {
-    if (plan.job.goal == Job::Goal::kJudge) plan.device->executor.check(plan.job);
+    if (plan.job.goal == Job::Goal::kJudge) {
+      const Meter meter = session_.governor().time_span(
+          Span::kExtra, *plan.site, flops_of(plan.planned), form_of(plan.planned));
+      plan.device->executor.check(plan.job);
+    }
     count(plan);
   } catch (const std::exception& error) {
     give_up(plan.planned, error);

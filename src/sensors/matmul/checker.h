@@ -21,7 +21,7 @@ struct MatmulDevice {
 /// One call between its beginning and its end.
 struct MatmulPlan {
   MatmulChecker* checker = nullptr;
-  MatmulDevice* device = nullptr;
+  MatmulDevice* device = nullptr;  ///< Null if the call is only timed.
   Site* site = nullptr;
   Job job;
   /// The call as it was planned, perhaps before its output had memory.
@@ -29,6 +29,8 @@ struct MatmulPlan {
   /// A copy of the addend, if the call overwrites it.
   Scratch addend;
   std::optional<Shot> shot;
+  /// Runs from the end of planning until the output is there.
+  Meter meter;
 };
 
 class MatmulChecker final : public Sensor {
@@ -39,6 +41,8 @@ class MatmulChecker final : public Sensor {
 
   /// The parts of `MatmulCheck`. A null plan leaves the call alone.
   std::unique_ptr<MatmulPlan> plan(Matmul call, Where where);
+  /// Counts the call and returns true if nothing is checked in this step.
+  bool rests(const Matmul& call);
   bool compute(MatmulPlan& plan, const TensorView& out);
   void finish(MatmulPlan& plan, const TensorView& out);
 
@@ -50,6 +54,10 @@ class MatmulChecker final : public Sensor {
   MatmulDevice* device_for(Device device);
   std::unique_ptr<MatmulPlan> prepare(const Matmul& call, Site& site, std::optional<uint64_t> draw,
                                       std::optional<Shot> shot);
+  /// For a call that is not sampled: null unless the governor wants to time the own kernel.
+  std::unique_ptr<MatmulPlan> pass_over(const Matmul& call, Site& site);
+  /// Runs the call once more into memory of its own, where every call is sampled.
+  void time_own_kernel(Executor& executor, Matmul call, const Site& site);
   void compute_with_fault(MatmulPlan& plan);
   void count(const MatmulPlan& plan);
   std::nullptr_t skip(const Matmul& call, const char* reason);

@@ -51,6 +51,8 @@ MatmulCheck MatmulSensor::begin(const Matmul& call, Where where) {
   return MatmulCheck(checker_->plan(call, where));
 }
 
+bool MatmulSensor::rests(const Matmul& call) { return checker_->rests(call); }
+
 void MatmulSensor::count_unchecked(std::string_view reason) {
   if (session_->enter(Pass::kBackward))
     session_->coverage().unchecked(SensorId::kMatmul, reason, 0);

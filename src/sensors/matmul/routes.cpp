@@ -70,6 +70,7 @@ void Routes::start(Kind& kind, std::unique_lock<std::mutex>& lock) {
   kind.stage = Stage::kStarting;
   lock.unlock();
   try {
+    const Meter meter = session_.governor().time(Cost::kTrials, executor_.backend().device());
     route == Route::kOwn ? trial.measure_precision(kind.call) : trial.compare(kind.call, route);
   } catch (const std::exception& error) {
     session_.warnings().warn("a trial failed, so some matmuls are checked with a wider tolerance",
@@ -98,7 +99,9 @@ Routes::Choice Routes::choose(const Matmul& call, const Mode& mode) {
   std::unique_lock lock(mutex_);
   Kind& kind = find(call, mode.digest);
   poll(kind);
-  if (kind.stage == Stage::kWanted && (kind.eager || kind.sightings >= kRepeatsBeforeTrial)) {
+  if (kind.stage == Stage::kWanted &&
+      (kind.eager ||
+       (kind.sightings >= kRepeatsBeforeTrial && session_.governor().affords(Cost::kTrials)))) {
     if (trial_bytes(call) <= kLargeTrialBytes) {
       start(kind, lock);
     } else {

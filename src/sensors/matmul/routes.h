@@ -12,8 +12,8 @@ namespace aegis {
 class Routes {
  public:
   static constexpr size_t kMostKinds = 4096;
-  /// This many kinds are tried at first sight. Later ones must first repeat, so that shapes which
-  /// never do cost no trials; they are checked on the own route.
+  /// This many kinds are tried at first sight. Later ones must first repeat, and fit the budget,
+  /// so that shapes which never do cost no trials; they are checked on the own route.
   static constexpr int kEagerKinds = 256;
   static constexpr int kRepeatsBeforeTrial = 4;
 

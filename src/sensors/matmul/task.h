@@ -32,6 +32,7 @@ class MatmulTask final : public Task {
              std::byte* evidence);
 
   [[nodiscard]] int64_t step() const override { return flag_.ticket.step; }
+  [[nodiscard]] const Site& site() const override { return site_; }
   std::optional<Outcome> examine() override;
   [[nodiscard]] double urgency() const override { return urgency_; }
   Replay start_replay() override;

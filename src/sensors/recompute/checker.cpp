@@ -94,7 +94,7 @@ Backend& RecomputeChecker::backend(Device device) {
   return *found;
 }
 
-Print RecomputeChecker::print(const RawTensor& tensor) {
+Print RecomputeChecker::print(const RawTensor& tensor, const Site& site) {
   Backend& its_backend = backend(tensor.device);
   Stream stream = session_.host().stream(tensor.device);
   if (its_backend.capturing(stream)) throw std::runtime_error("a CUDA graph is being captured");
@@ -102,6 +102,8 @@ Print RecomputeChecker::print(const RawTensor& tensor) {
   auto& printer = printers_[Devices::slot(tensor.device)];
   if (!printer) printer = std::make_unique<Printer>(its_backend);
   lock.unlock();
+  const Meter meter =
+      session_.governor().time_check(site, static_cast<double>(words_of(tensor).bytes));
   return printer->take(tensor, stream);
 }
 

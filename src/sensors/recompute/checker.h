@@ -51,7 +51,7 @@ class RecomputeChecker final : public Sensor {
 
   /// Throws if the device cannot be checked.
   Backend& backend(Device device);
-  Print print(const RawTensor& tensor);
+  Print print(const RawTensor& tensor, const Site& site);
 
   std::unique_ptr<Task> open(const Delivery& delivery, Backend& backend) override;
   void idle() override;

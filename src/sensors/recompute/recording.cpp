@@ -71,7 +71,9 @@ struct RecordingState {
     if (segment->checked) shielded(work);
   }
 
-  Print print(const RawTensor& tensor) { return trace.prints.emplace_back(checker.print(tensor)); }
+  Print print(const RawTensor& tensor) {
+    return trace.prints.emplace_back(checker.print(tensor, segment->site));
+  }
 
   uint64_t mode(Device device) { return session->mode(checker.backend(device)).digest; }
 

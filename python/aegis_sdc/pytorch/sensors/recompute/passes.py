@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from aegis_sdc._native import hook_time
 from aegis_sdc._native import recompute as native
 from aegis_sdc.pytorch import runtime
 from aegis_sdc.pytorch.sensors.recompute import influences
@@ -29,19 +30,24 @@ running = _Running()
 
 
 class Shield:
-    """Turns a failure of ours into one warning. The pass that it guards is then never compared."""
+    """Turns a failure of ours into one warning. The pass that it guards is then never compared.
+
+    The time inside it counts against the budget.
+    """
 
     _warned = False
 
     def __init__(self) -> None:
         self.failed = False
+        self._in_hook: list[bool] = []
 
     def __enter__(self) -> None:
-        pass
+        self._in_hook.append(hook_time.hand_over(True))
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> bool:
+        hook_time.hand_over(self._in_hook.pop())
         if not isinstance(error, Exception):
             return False
         self.failed = True
