@@ -1,6 +1,7 @@
 #include "core/governor.h"
 
 #include <cmath>
+#include <ctime>
 #include <deque>
 #include <mutex>
 #include <unordered_map>
@@ -13,6 +14,19 @@ namespace {
 constexpr size_t kMostKinds = 4096;
 /// The weight of one more look at whether a GPU is waiting for the host.
 constexpr double kWeightOfLook = 0.05;
+
+/// The CPU time of a thread or of the process, which leaves out what other programs take.
+uint64_t cpu_nanoseconds(clockid_t whose) {
+  timespec now{};
+  clock_gettime(whose, &now);
+  return now.tv_sec * uint64_t{1'000'000'000} + now.tv_nsec;
+}
+
+struct Clocks {
+  double wall = steady_seconds();
+  double process = static_cast<double>(cpu_nanoseconds(CLOCK_PROCESS_CPUTIME_ID)) * 1e-9;
+  double hooks = HookTime::total_seconds();
+};
 
 double at_least_one(double work) { return std::max(work, 1.0); }
 
@@ -52,20 +66,21 @@ struct Governor::State {
   }
 
   void advance() {
+    const bool device_busy = !pending.empty();
     for (auto reading = pending.begin(); reading != pending.end();) {
       const auto seconds = stamps[Devices::slot(reading->device)]->take_seconds(*reading->slot);
       if (seconds) settle(*reading, seconds);
       if (seconds && reading + 1 == pending.end()) look_at_latest_stamp();
       reading = seconds ? pending.erase(reading) : reading + 1;
     }
-    const double now = steady_seconds();
-    const double hooks = HookTime::total_seconds();
-    if (clock > 0) {
-      budget.charge(Cost::kHooks, exposure * (hooks - hook_clock));
-      budget.pass(now - clock);
-    }
-    clock = now;
-    hook_clock = hooks;
+    const Clocks now;
+    const std::optional<Clocks> then = std::exchange(clocks, now);
+    if (!then || now.wall <= then->wall) return;
+    // A program that sleeps, or waits for its turn, earns no budget meanwhile.
+    const double wall = now.wall - then->wall;
+    const double busy = device_busy ? wall : std::min(wall, now.process - then->process);
+    budget.charge(Cost::kHooks, exposure * (now.hooks - then->hooks) * busy / wall);
+    budget.pass(busy);
   }
 
   std::mutex mutex;
@@ -75,8 +90,7 @@ struct Governor::State {
   std::deque<Reading> pending;
   bool unlooked = false;
   double exposure = 1;
-  double clock = 0;
-  double hook_clock = 0;
+  std::optional<Clocks> clocks;
 };
 
 Governor::Governor(std::optional<double> budget, Devices& devices, Host& host)
@@ -123,7 +137,7 @@ Meter Governor::time(Cost cost, Device device, const Site* site) {
 
 Meter Governor::start(Reading reading) {
   if (reading.device.kind == DeviceKind::kCpu) {
-    reading.host_start = steady_nanoseconds();
+    reading.host_start = cpu_nanoseconds(CLOCK_THREAD_CPUTIME_ID);
     return {*this, reading};
   }
   try {
@@ -146,7 +160,8 @@ Meter Governor::start(Reading reading) {
 void Governor::finish(const Reading& reading) {
   std::optional<double> seconds;
   if (reading.host_start != 0)
-    seconds = static_cast<double>(steady_nanoseconds() - reading.host_start) * 1e-9;
+    seconds =
+        static_cast<double>(cpu_nanoseconds(CLOCK_THREAD_CPUTIME_ID) - reading.host_start) * 1e-9;
   if (reading.slot != nullptr)
     devices_.get(reading.device)->stamp(&reading.slot->end, reading.stream);
   const std::scoped_lock lock(state_->mutex);

@@ -1,0 +1,1 @@
+"""Times whole training steps under each guard, interleaved with unprotected ones."""

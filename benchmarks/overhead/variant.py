@@ -1,0 +1,97 @@
+"""One variant in a process of its own, since hooks stay once they are installed."""
+
+import dataclasses
+import functools
+import importlib
+import multiprocessing
+import os
+import resource
+import tempfile
+import time
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from benchmarks.overhead.workloads import WORKLOADS, Training
+
+UNPROTECTED, CONTROL = "unprotected", "control"
+PEER_FULL, PEER_SAMPLED = "sdcguard, every step", "sdcguard, same coverage"
+
+
+@dataclasses.dataclass
+class Step:
+    seconds: float
+    loss: float
+    peak_bytes: int
+    #: Of starting the guard.
+    start_seconds: float
+    #: The guard's own report so far.
+    report: dict[str, Any] | None
+
+
+class Variant:
+    """Any name that is not one of the four above is a budget."""
+
+    def __init__(self, name: str, workload: str, device: str, core: int) -> None:
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload([__name__, "transformers.modeling_utils", "torch._dynamo"])
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(name, workload, device, core, theirs))
+        self._process.start()
+        theirs.close()
+
+    def begin(self, steps: int = 1, *, peer_checks: bool = True) -> None:
+        self._pipe.send((steps, peer_checks))
+
+    def result(self) -> Step:
+        step: Step = self._pipe.recv()
+        return step
+
+    def close(self) -> None:
+        if self._process.is_alive():
+            self._pipe.send(None)
+        self._process.join()
+
+
+def _now(device: str) -> float:
+    if device == "cpu":
+        return time.process_time()
+    torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def _peak_bytes(device: str) -> int:
+    if device == "cpu":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return torch.cuda.max_memory_reserved()
+
+
+def _serve(name: str, workload: str, device: str, core: int, pipe: Connection) -> None:
+    torch.set_num_threads(1)
+    if device == "cpu":
+        os.sched_setaffinity(0, {core})
+    training = Training(workload, device)
+    guard = peer = None
+    with tempfile.TemporaryDirectory() as out:
+        started = _now(device)
+        if name in (PEER_FULL, PEER_SAMPLED):
+            recompute = WORKLOADS[workload].recompute
+            peer = importlib.import_module("sdcguard").SDCGuard(every=2, recompute=recompute)
+            peer.protect(training.model)
+        elif name not in (UNPROTECTED, CONTROL):
+            guard = importlib.import_module("aegis_sdc").protect(out, budget=name)
+        start_seconds = _now(device) - started
+
+        for steps, peer_checks in iter(pipe.recv, None):
+            # The peer checks even steps.
+            odd = name == PEER_SAMPLED and not peer_checks
+            around = [functools.partial(peer.on_step, int(odd))] if peer else []
+            started = _now(device)
+            for _ in range(steps):
+                loss = training.step(*around)
+            seconds = _now(device) - started
+            report = guard.report() if guard else None
+            pipe.send(Step(seconds, loss.item(), _peak_bytes(device), start_seconds, report))
+        if guard:
+            guard.close()
