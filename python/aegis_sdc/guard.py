@@ -45,7 +45,7 @@ class Guard:
         """Mark the end of a step where no `torch.optim` optimizer does."""
         self._session.steps.mark_by_hand()
 
-        def bubble(self) -> None:
+    def bubble(self) -> None:
         """Say that the device is about to be idle, so that pending replays run now, for free."""
         self._session.native.bubble()
 
@@ -95,7 +95,7 @@ def protect(
     budget: str = Settings.budget,
     on_sdc: str = Settings.on_sdc,
     inject: str | None = None,
-        on_finding: str | None = None,
+    on_finding: str | None = None,
     gate: bool = Settings.gate,
     attention: str = Settings.attention,
 ) -> Guard:
@@ -104,7 +104,15 @@ def protect(
     Raises ValueError for a wrong option and OSError for an unwritable directory. Under
     `aegis-sdc run`, this returns the guard that is already in force, with the launcher's options.
     """
-    settings = Settings(os.fspath(out), str(budget), str(on_sdc), inject or "", on_finding or "", bool(gate), str(attention))
+    settings = Settings(
+        os.fspath(out),
+        str(budget),
+        str(on_sdc),
+        inject or "",
+        on_finding or "",
+        bool(gate),
+        str(attention),
+    )
     settings.to_options()
 
     # PyTorch comes first, because under `aegis-sdc run` its import starts the adapters.
