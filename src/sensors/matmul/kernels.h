@@ -43,7 +43,17 @@ struct Flag {
   double score = 0;
   uint32_t flagged_blocks = 0;
   int32_t sm = -1;  ///< The SM that computed the block, where known.
+  /// Whether the block, read back from memory, was not what had been rounded. This only raises the
+  /// flag: the verifier rounds the accumulators again, and goes by that.
+  bool store_differs = false;
 };
+
+/// A block's score on a route that also reads its output back. A difference is never round-off, so
+/// it scores high enough to be replayed whatever that costs.
+AEGIS_HD double score(const BlockSums& sums, const Tolerance& tolerance, bool store_differs) {
+  constexpr double kStoreScore = 4;
+  return fmax(score(sums, tolerance), store_differs ? kStoreScore : kNotJudged);
+}
 
 /// The parts of `whole` that belong to the block at `from`.
 AEGIS_HD Operands block_of(const Operands& whole, Position from) {

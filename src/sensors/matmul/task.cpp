@@ -190,6 +190,8 @@ Outcome MatmulTask::conclude(bool replayed) {
   }
   if (ruling.verdict) return case_for(ruling, replays);
   if (replays.empty()) return Unsettled{};
+  // No tolerance would have kept the exact comparison quiet.
+  if (flag_.store_differs) return Dismissed{};
   record_.dismissed(flag_.score);
   site_.tolerance.dismissed(flag_.ticket.widening);
   return Dismissed{};

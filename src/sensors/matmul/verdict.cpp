@@ -1,5 +1,7 @@
 #include "sensors/matmul/verdict.h"
 
+#include <algorithm>
+
 #include "core/text.h"
 #include "sensors/matmul/tensor_core.h"
 
@@ -117,6 +119,46 @@ BlockMask against_model(const Trail& trail) {
   return agree >= kLeastAgreement && 16 * disagree <= agree ? wrong : BlockMask{};
 }
 
+/// The elements of `out` that are not their accumulators, rounded.
+BlockMask misstored(const Trail& trail, const Matrices& out, const Matrices& accumulator) {
+  // Some kernels flush subnormal terms, which shows in results up to here.
+  constexpr double kFlushed = 0x1p-100;
+  const Matrices& addend = trail.block.addend;
+  const auto alpha = static_cast<float>(trail.flag.ticket.call.alpha);
+  const auto beta = static_cast<float>(addend.present() ? trail.flag.ticket.call.beta : 0);
+  BlockMask mask;
+  for_each_position(accumulator, [&](Position at) {
+    uint64_t bits = 0;
+    store_value(&bits, out.dtype,
+                epilogue(static_cast<float>(accumulator.value(at)), alpha, beta,
+                         static_cast<float>(addend.present() ? addend.value(at) : 0)));
+    const double right = load_value(&bits, out.dtype);
+    const double stored = out.value(at);
+    const bool same = stored == right || (std::isnan(stored) && std::isnan(right)) ||
+                      (std::abs(stored) < kFlushed && std::abs(right) < kFlushed);
+    mask[index_in_block(at)] = !same;
+  });
+  return mask;
+}
+
+/// Rounding is exact arithmetic, so this needs no tolerance. `accumulator` is the original's or,
+/// where the route does not keep that, a faithful replay's.
+Ruling rule_on_store(const Trail& trail, const Matrices& accumulator) {
+  if (!trail.flag.store_differs || !accumulator.present()) return {};
+  const BlockMask wrong = misstored(trail, trail.block.out, accumulator);
+  if (wrong.none()) return {};
+  const auto wrong_again = [&](const Observation& run) {
+    return misstored(trail, run.out, run.accumulator).any();
+  };
+  const std::string what =
+      concat("A matmul's output in memory was not its rounded accumulator, in ", count_of(wrong));
+  if (!trail.replays.empty() && std::ranges::all_of(trail.replays, wrong_again))
+    return {Verdict::kReproducible, what + ", and the same happened in both replays.", wrong};
+  // A writer to the output may change any number of its elements.
+  if (trail.writes_may_race || trail.site_raced) return raced(wrong);
+  return {Verdict::kCorruption, what + ".", wrong};
+}
+
 Ruling rule_without_replay(const Trail& trail, const BlockMask& wrong) {
   if (wrong.any()) {
     return blame(
@@ -125,6 +167,7 @@ Ruling rule_without_replay(const Trail& trail, const BlockMask& wrong) {
             "A matmul had ", count_of(wrong),
             " that no correct kernel gives, by a reference on the CPU. It could not be replayed."));
   }
+  if (Ruling ruling = rule_on_store(trail, trail.block.accumulator); ruling.verdict) return ruling;
   if (!trail.strong) return {};
   return {Verdict::kSuspect,
           "A matmul's checksum was far beyond round-off, but the reference could not settle it and "
@@ -151,7 +194,13 @@ Ruling rule_on_clean_replays(const Trail& trail, const Observation& original,
                         " wrong. A reference on the CPU rules the result out, and two replays on "
                         "the same device were right."));
   }
-  if (differing(replay, trail.replays[1]).any()) {
+  const bool repeats = differing(replay, trail.replays[1]).none();
+  const bool borrows = !original.accumulator.present() && repeats && !shift.inputs;
+  if (Ruling ruling = rule_on_store(trail, (borrows ? replay : original).accumulator);
+      ruling.verdict) {
+    return ruling;
+  }
+  if (!repeats) {
     return {Verdict::kUnrepeatable,
             "This matmul's kernel rounds differently from run to run, so only errors beyond "
             "round-off can be confirmed here.",
