@@ -31,8 +31,8 @@ class AEGIS_API Host {
   Host& operator=(const Host&) = delete;
   virtual ~Host() = default;
 
-  /// Memory for use on `stream(device)`. It is released as soon as the work is enqueued, so reuse
-  /// must be in stream order. Throws if there is none.
+  /// Memory for use on `stream(device)`; throws if there is none. It is released once the work is
+  /// enqueued, so reuse must be in stream order, and under capture only by that CUDA graph's work.
   virtual std::shared_ptr<void> allocate(Device device, size_t bytes);
 
   /// The calling thread's current stream.

@@ -8,27 +8,28 @@ std::string to_string(SensorId sensor) {
   return kNames[static_cast<int>(sensor)];
 }
 
-void Coverage::Row::count(Counts& counts, std::string_view name, double work) {
+void Coverage::Row::count(Counts& counts, std::string_view name, double work, int64_t times) {
   auto entry = counts.find(name);
   if (entry == counts.end()) entry = counts.emplace(name, 0).first;
-  ++entry->second;
-  ++seen;
-  work_seen += work;
+  entry->second += times;
+  seen += times;
+  work_seen += work * static_cast<double>(times);
 }
 
-void Coverage::checked(SensorId sensor, std::string_view route, double work, int64_t blocks) {
+void Coverage::checked(SensorId sensor, std::string_view route, double work, int64_t blocks,
+                       int64_t times) {
   const std::scoped_lock lock(mutex_);
   Row& row = rows_[static_cast<int>(sensor)];
-  row.count(row.routes, route, work);
-  ++row.checked;
-  row.work_checked += work;
-  row.blocks += blocks;
+  row.count(row.routes, route, work, times);
+  row.checked += times;
+  row.work_checked += work * static_cast<double>(times);
+  row.blocks += blocks * times;
 }
 
-void Coverage::unchecked(SensorId sensor, std::string_view reason, double work) {
+void Coverage::unchecked(SensorId sensor, std::string_view reason, double work, int64_t times) {
   const std::scoped_lock lock(mutex_);
   Row& row = rows_[static_cast<int>(sensor)];
-  row.count(row.reasons, reason, work);
+  row.count(row.reasons, reason, work, times);
 }
 
 Json Coverage::to_json() const {

@@ -17,9 +17,10 @@ std::string to_string(SensorId sensor);
 class Coverage {
  public:
   /// `work` is in the sensor's own unit, such as floating-point operations. `blocks` is the number
-  /// of separate comparisons. Routes and reasons are fixed text.
-  void checked(SensorId sensor, std::string_view route, double work, int64_t blocks);
-  void unchecked(SensorId sensor, std::string_view reason, double work);
+  /// of separate comparisons. Both are for one of the `times`. Routes and reasons are fixed text.
+  void checked(SensorId sensor, std::string_view route, double work, int64_t blocks,
+               int64_t times = 1);
+  void unchecked(SensorId sensor, std::string_view reason, double work, int64_t times = 1);
 
   /// An object with a member for each sensor that has seen anything.
   [[nodiscard]] Json to_json() const;
@@ -36,7 +37,7 @@ class Coverage {
     Counts routes;
     Counts reasons;
 
-    void count(Counts& counts, std::string_view name, double work);
+    void count(Counts& counts, std::string_view name, double work, int64_t times);
   };
 
   mutable std::mutex mutex_;

@@ -21,6 +21,8 @@ class Sensor {
 
   /// Called on a thread of the program between steps, when little memory is in use.
   virtual void idle() {}
+  /// Called on the verifier's thread, many times a second. Never calls the host.
+  virtual void watch() {}
   /// Called by `Guard::verify` before the devices are awaited, and with `closing` at the end.
   virtual void flush(bool /*closing*/) {}
 };

@@ -167,6 +167,7 @@ void Session::watch(const std::stop_token& stop) {
       governor_.tick();
       const std::optional<int64_t> passed = take_passed_marker();
       const bool wrong_before = journal_.found_wrong_result();
+      for_each_sensor([](Sensor& sensor) { sensor.watch(); });
       verifier_.pump();
       journal_.hook().poll();
       if (passed) note_settled(*passed);

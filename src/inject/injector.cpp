@@ -1,8 +1,9 @@
 #include "inject/injector.h"
 
-#include <bit>
 #include <utility>
 #include <vector>
+
+#include "inject/placing.h"
 
 namespace aegis {
 namespace {
@@ -37,31 +38,10 @@ double rms_of(const Matrices& matrices) {
   return count == 0 ? 0 : static_cast<double>(std::sqrt(energy / count));
 }
 
-uint32_t random_mask(int bits, uint64_t draw) {
-  uint32_t mask = 0;
-  for (uint64_t turn = 0; std::popcount(mask) < bits; ++turn)
-    mask |= 1U << hash_of(draw, turn) % 32;
-  return mask;
-}
-
-bool changes(const Fault& fault, double value, DType dtype, Position at) {
-  if (!is_finite(value)) return false;
-  alignas(double) std::byte spoilt[sizeof(double)];
-  store_value(spoilt, dtype, fault.apply(value, dtype, at));
-  return load_value(spoilt, dtype) != value;
-}
-
 /// Anchors the fault at the first element, from a random one on, that it changes.
 bool place(Fault& fault, const Matrices& clean, DType dtype, uint64_t draw) {
-  const auto first = static_cast<int64_t>(hash_of(draw, 1) % clean.size());
-  for (int64_t offset = 0; offset < clean.size(); ++offset) {
-    fault.anchor = clean.position((first + offset) % clean.size());
-    if (fault.shape == Fault::Shape::kPartOfBlock) {
-      const double share = 0.2 + 0.55 * uniform(hash_of(draw, 2));
-      fault.extent =
-          static_cast<int64_t>(std::ceil(share * static_cast<double>(fault.block_size())));
-    }
-    if (changes(fault, clean.value(fault.anchor), dtype, fault.anchor)) return true;
+  for (int64_t attempt = 0; attempt < clean.size(); ++attempt) {
+    if (try_place(fault, clean, dtype, draw, attempt)) return true;
   }
   return false;
 }
@@ -82,6 +62,7 @@ std::optional<Shot> Injector::due(std::string_view part, int64_t step) {
   const Shot shot{hash_of(drill_->seed, step, operation)};
   if (drill_->always) return shot;
   if (drill_->rate) return uniform(shot.draw) < *drill_->rate ? std::optional(shot) : std::nullopt;
+  if (handed_over_) return std::nullopt;
   const auto drawn = static_cast<int64_t>(uniform(hash_of(drill_->seed)) *
                                           static_cast<double>(operations_per_step_));
   return step == drill_->step && fired_ == 0 && operation >= drawn ? std::optional(shot)
@@ -120,6 +101,19 @@ std::optional<Fault> Injector::stuck(uint64_t kind) const {
   const std::scoped_lock lock(mutex_);
   const auto found = stuck_.find(kind);
   return found == stuck_.end() ? std::nullopt : std::optional(found->second);
+}
+
+const Drill* Injector::hand_over(std::string_view part) {
+  if (!drill_ || (!drill_->part.empty() && drill_->part != part)) return nullptr;
+  const std::scoped_lock lock(mutex_);
+  handed_over_ = true;
+  return drill_->always || drill_->rate || fired_ == 0 ? &*drill_ : nullptr;
+}
+
+void Injector::count_fired(uint64_t kind, const Fault& fault, int64_t times) {
+  const std::scoped_lock lock(mutex_);
+  if (drill_ && drill_->always && stuck_.size() < kMostStuck) stuck_.try_emplace(kind, fault);
+  fired_ += times;
 }
 
 void Injector::end_step() {

@@ -50,6 +50,12 @@ class Injector {
   /// `previous` has a shape and no data.
   [[nodiscard]] std::optional<Fault> stuck(uint64_t kind) const;
 
+  /// The drill, for a CUDA graph to fire by itself at this part; null if it is not for that part.
+  /// From then on, a drill that fires once is left to graphs.
+  const Drill* hand_over(std::string_view part);
+  /// Counts what a graph has fired at operations of this kind.
+  void count_fired(uint64_t kind, const Fault& fault, int64_t times);
+
   void end_step();
 
  private:
@@ -59,6 +65,7 @@ class Injector {
   std::atomic<int64_t> fired_ = 0;
 
   mutable std::mutex mutex_;
+  bool handed_over_ = false;
   int64_t operations_ = 0;
   /// The fewest in any step so far that had some, so that a drawn operation is likely to exist.
   int64_t operations_per_step_ = 0;

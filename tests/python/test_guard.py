@@ -125,20 +125,6 @@ def test_compiled_code_keeps_its_bits_and_its_graph(device, out):
     assert (len(graphs), guard.report()["coverage"]["matmul"]["checked"]) == (1, 1)
 
 
-def test_a_cuda_graph_is_left_alone_and_counted(device, out):
-    if device != "cuda":
-        pytest.skip("needs a GPU")
-    a = torch.randn(256, 256, device=device, dtype=torch.bfloat16)
-    graph = torch.cuda.CUDAGraph()
-    with watching(out) as guard:
-        expected = a @ a
-        with torch.cuda.graph(graph):
-            result = a @ a
-        graph.replay()
-    assert same_bits(result, expected)
-    assert guard.report()["coverage"]["matmul"]["unchecked"] == {"captured in a CUDA graph": 1}
-
-
 def test_work_for_an_optimizer_that_sits_rounds_out_never_gets_too_late_a_step(out):
     a = torch.ones(32, 32)
     with watching(out, inject="site=matmul,rate=1,value=nan") as guard:

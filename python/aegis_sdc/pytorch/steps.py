@@ -9,7 +9,7 @@ import torch
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from aegis_sdc.pytorch import runtime
+from aegis_sdc.pytorch import graphs, runtime
 
 _MOST_ABSENCES = 8
 _STEP_CALL = torch.optim.Optimizer.profile_hook_step(print).__code__
@@ -62,9 +62,10 @@ def _after_optimizer_step(optimizer: torch.optim.Optimizer, _args: Any, _kwargs:
     while frame is not None:
         depth += frame.f_code is _STEP_CALL
         frame = frame.f_back
-    if depth <= 1:
+    if depth <= 1 and not graphs.captures(optimizer):
         session.steps.optimizer_stepped(optimizer)
 
 
 def install() -> None:
     register_optimizer_step_post_hook(_after_optimizer_step)
+    graphs.install()

@@ -7,6 +7,7 @@
 #include "backend/cuda/context.h"
 #include "backend/cuda/elementwise.h"
 #include "backend/cuda/identity.h"
+#include "backend/cuda/loader.h"
 #include "backend/cuda/memory.h"
 
 namespace aegis {
@@ -29,7 +30,7 @@ class CudaBackend final : public Backend {
       throw std::runtime_error("cuda:" + std::to_string(index) + " (" + identity_.model +
                                ") is too old: checks need compute capability 8.0 or later");
     }
-    load_elementwise_kernels();
+    KernelLoader::load_all(identity_.compute_capability);
     outbox_.words = reinterpret_cast<OutboxWords*>(memory_.on_device(sizeof(OutboxWords)));
     outbox_.memory = reinterpret_cast<MailboxMemory*>(memory_.pinned(sizeof(MailboxMemory)));
     outbox_.arena = memory_.pinned(arena_bytes);

@@ -24,6 +24,7 @@ struct SpoilParams {
   Matrices part;
   Position origin;
   Fault fault;
+  const Fault* armed;
 };
 
 __global__ void fill_kernel(const __grid_constant__ FillParams p) {
@@ -56,8 +57,10 @@ __global__ void compare_kernel(const __grid_constant__ PairParams p) {
 }
 
 __global__ void spoil_kernel(const __grid_constant__ SpoilParams p) {
+  if (p.armed != nullptr && p.armed->stage == Fault::Stage::kNone) return;
+  const Fault& fault = p.armed != nullptr ? *p.armed : p.fault;
   for (int64_t i = thread_in_grid(); i < p.part.size(); i += threads_in_grid()) {
-    p.fault.spoil(p.part, p.origin, p.part.position(i));
+    fault.spoil(p.part, p.origin, p.part.position(i));
   }
 }
 
@@ -74,16 +77,16 @@ int64_t ctas_for_runs(const Matrices& view) {
   return ceil_div(runs_in(column_major(view) ? view.transposed() : view), kThreads);
 }
 
-}  // namespace
-
-void load_elementwise_kernels() {
+const KernelLoader kLoader([] {
   preload(fill_kernel);
   preload(copy_kernel);
   preload(compare_kernel);
   preload(spoil_kernel);
   preload(signal_kernel);
   preload(stamp_kernel);
-}
+});
+
+}  // namespace
 
 void launch_fill(void* data, uint8_t byte, size_t bytes, Stream stream) {
   const FillParams params{static_cast<uint8_t*>(data), static_cast<int64_t>(bytes), byte};
@@ -98,8 +101,9 @@ void launch_compare(const Matrices& a, const Matrices& b, uint32_t* differ, Stre
   launch(compare_kernel, ctas_for_runs(a), stream, {a, b, differ});
 }
 
-void launch_spoil(const Matrices& part, Position origin, const Fault& fault, Stream stream) {
-  launch(spoil_kernel, ceil_div(part.size(), kThreads), stream, {part, origin, fault});
+void launch_spoil(const Matrices& part, Position origin, const Fault& fault, Stream stream,
+                  const Fault* armed) {
+  launch(spoil_kernel, ceil_div(part.size(), kThreads), stream, {part, origin, fault, armed});
 }
 
 void launch_signal(uint32_t* done, Stream stream) { launch(signal_kernel, 1, stream, done); }

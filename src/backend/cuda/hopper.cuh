@@ -119,6 +119,12 @@ __device__ __forceinline__ void store_box(const CUtensorMap& map, const void* fr
 /// Waits until this thread's stores have read their shared memory.
 __device__ __forceinline__ void wait_for_stores() { cute::tma_store_wait<0>(); }
 
+/// Waits until they are in global memory, for this thread and those that it synchronises with.
+__device__ __forceinline__ void wait_for_writes() {
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
 /// Moves four 8x8 matrices of 16-bit numbers. Lane i names row i % 8 of matrix i / 8.
 __device__ __forceinline__ void store_fragments(void* row, const uint32_t (&words)[4]) {
   cute::SM90_U32x4_STSM_N::copy(words[0], words[1], words[2], words[3],

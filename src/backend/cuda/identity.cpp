@@ -1,10 +1,9 @@
 #include "backend/cuda/identity.h"
 
-#include <dlfcn.h>
-
 #include <cstdio>
 
 #include "backend/cuda/context.h"
+#include "backend/cuda/nvml.h"
 
 namespace aegis::gpu {
 namespace {
@@ -20,24 +19,14 @@ std::string spell(const cudaUUID_t& uuid) {
   return text;
 }
 
-/// Every NVML call returns 0 on success. It counts its users, so the program's own use goes on.
 void ask_nvml(DeviceIdentity& identity) {
-  static void* const library = dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) return;
-  const auto call = []<typename... Arguments>(const char* name, Arguments... arguments) {
-    const auto function = reinterpret_cast<int (*)(Arguments...)>(dlsym(library, name));
-    return function != nullptr && function(arguments...) == 0;
-  };
-  if (!call("nvmlInit_v2")) return;
+  const Nvml nvml;
   constexpr unsigned kRoom = 96;
   char text[kRoom] = {};
-  if (call("nvmlSystemGetDriverVersion", text, kRoom)) identity.driver = text;
-  void* device = nullptr;
-  if (call("nvmlDeviceGetHandleByPciBusId_v2", identity.pci_bus_id.c_str(), &device) &&
-      call("nvmlDeviceGetSerial", device, text, kRoom)) {
+  if (nvml("nvmlSystemGetDriverVersion", text, kRoom) == Nvml::kSuccess) identity.driver = text;
+  void* device = nvml.device(identity.pci_bus_id);
+  if (device != nullptr && nvml("nvmlDeviceGetSerial", device, text, kRoom) == Nvml::kSuccess)
     identity.serial = text;
-  }
-  call("nvmlShutdown");
 }
 
 }  // namespace

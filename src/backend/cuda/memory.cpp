@@ -33,7 +33,7 @@ std::byte* Memory::pinned(size_t bytes) {
   return static_cast<std::byte*>(data);
 }
 
-std::byte* Memory::on_device(size_t bytes) {
+std::byte* Memory::on_device(size_t bytes, const void* contents) {
   const RelaxedScope scope(context_);
   void* data = nullptr;
   check(cudaMalloc(&data, bytes), "allocating device memory");
@@ -42,14 +42,15 @@ std::byte* Memory::on_device(size_t bytes) {
     on_device_.push_back(data);
   }
   // A copy needs no free SM, unlike a memset, and this stream waits for none of the program's.
-  void* zeros = std::memset(allocate(bytes), 0, bytes);
+  void* source = std::memset(allocate(bytes), 0, bytes);
+  if (contents != nullptr) std::memcpy(source, contents, bytes);
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
-  cudaError_t status = cudaMemcpyAsync(data, zeros, bytes, cudaMemcpyHostToDevice, stream);
+  cudaError_t status = cudaMemcpyAsync(data, source, bytes, cudaMemcpyHostToDevice, stream);
   if (status == cudaSuccess) status = cudaStreamSynchronize(stream);
   cudaStreamDestroy(stream);
-  check(status, "zeroing device memory");
-  deallocate(zeros, bytes);
+  check(status, "filling device memory");
+  deallocate(source, bytes);
   return static_cast<std::byte*>(data);
 }
 

@@ -23,8 +23,8 @@ class Memory final : public std::pmr::memory_resource {
 
   /// Zeroed host memory that has the same address on the device.
   std::byte* pinned(size_t bytes);
-  /// Zeroed device memory. Waits for one small copy on a stream of its own.
-  std::byte* on_device(size_t bytes);
+  /// Device memory, with these contents or zeros. Waits for one small copy on a stream of its own.
+  std::byte* on_device(size_t bytes, const void* contents = nullptr);
 
   /// Never frees anything. A CUDA graph may hold our addresses, and run after we are gone.
   void keep_forever() { forever_ = true; }

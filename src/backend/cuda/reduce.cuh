@@ -1,9 +1,13 @@
-// Sums across a warp, in fp64 and in a fixed order.
+// Sums across a warp, in a fixed order.
 #pragma once
 
 #include "backend/cuda/launch.cuh"
 
 namespace aegis::gpu {
+
+__device__ __forceinline__ uint32_t warp_sum(uint32_t value) {
+  return __reduce_add_sync(kAllLanes, value);
+}
 
 __device__ __forceinline__ double warp_sum(double value) {
 #pragma unroll

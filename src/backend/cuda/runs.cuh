@@ -149,6 +149,17 @@ class Strip {
     return runs[0];
   }
 
+  /// The run as it will load once it has been stored.
+  [[nodiscard]] __device__ __forceinline__ Run<kType> clipped(int line, Run<kType> run) const {
+    static_assert(kBytes == 2);
+    if (line < lines_ && count_ == kRun) return run;
+    const int count = line < lines_ ? count_ : 0;
+#pragma unroll
+    for (int i = 0; i < run.kWords; ++i)
+      run.words[i] &= 2 * i + 1 < count ? 0xFFFFFFFF : 2 * i < count ? 0xFFFF : 0;
+    return run;
+  }
+
   __device__ __forceinline__ void store(int line, const Run<kType>& run) const {
     if (line >= lines_) return;
     if (vectors_) {

@@ -1,6 +1,7 @@
 // The attention sensor: decides which calls are checked, and hands them to a back end.
 #include "aegis/attention.h"
 
+#include "graphs/checks.h"
 #include "sensors/attention/call.h"
 #include "sensors/attention/task.h"
 
@@ -18,7 +19,8 @@ class AttentionChecker final : public Sensor {
     if (!injector.aims_at("attention") || result.rank != 4 || result.span_bytes() == 0) return;
     Backend* backend = session_.devices().get(result.device);
     const Stream stream = session_.host().stream(result.device);
-    if (backend == nullptr || backend->capturing(stream)) return;
+    if (backend == nullptr) return;
+    if (backend->capturing(stream)) return capture_drill(op, part, result, *backend, stream);
     const auto shot = injector.due(kPartNames[part], session_.step());
     if (!shot) return;
     const DrillTarget target(op, part, result, session_.options().inject);
@@ -33,12 +35,16 @@ class AttentionChecker final : public Sensor {
     const Device device = call.q.device;
     Site& site = session_.sites().find({SensorId::kAttention, where.layer, "attention", device,
                                         hash_of(call.q.dtype, call.q.shape[3])});
+    if (Backend* gpu = device.kind == DeviceKind::kCuda ? session_.devices().get(device) : nullptr;
+        gpu != nullptr && gpu->capturing(session_.host().stream(device))) {
+      capture(call, site, *gpu);
+      return nullptr;
+    }
     const double work = flops_of(problem_of(call));
     if (!session_.governor().admit(site, session_.step(), work)) return "not sampled";
     Backend* backend = session_.devices().get(device);
     if (backend == nullptr) return "device not supported";
     const Stream stream = session_.host().stream(device);
-    if (backend->capturing(stream)) return "captured in a CUDA graph";
     const Mode mode = session_.mode(*backend);
     // The CPU kernel's products then drop bits of Q and K, and the exponential magnifies that.
     if (device.kind == DeviceKind::kCpu && call.q.dtype == DType::kFloat32 &&
@@ -60,11 +66,42 @@ class AttentionChecker final : public Sensor {
   }
 
   std::unique_ptr<Task> open(const Delivery& delivery, Backend& backend) override {
+    graphs_.tally();
     return std::make_unique<GroupTask>(session_, backend, own_, foreign_, delivery.body<Flag>(),
                                        delivery.evidence);
   }
 
+  void idle() override { graphs_.idle(); }
+  void watch() override { graphs_.tally(); }
+  void flush(bool closing) override { graphs_.flush(closing); }
+
  private:
+  void capture_drill(const char* op, Part part, const TensorView& result, Backend& backend,
+                     Stream stream) {
+    GraphKernels& kernels = graphs_.kernels(backend);
+    const Drill* due = graphs_.drills().due(kPartNames[part], kernels, stream);
+    if (due == nullptr) return;
+    const DrillTarget target(op, part, result, session_.options().inject);
+    const auto armed = graphs_.drills().arm(*due, {target.sample, {}, result.dtype, target.kind},
+                                            backend, kernels, stream);
+    kernels.spoil(target.sample, armed.get(), stream);
+  }
+
+  void capture(Attention call, Site& site, Backend& backend) {
+    call.own_forward &= !foreign_.contains(site.id);
+    Ticket ticket = ticket_for(call);
+    ticket.site = site.id;
+    ticket.mode = session_.mode(backend).digest;
+    const CapturedCall captured{backend, session_.host().stream(backend.device()), site,
+                                flops_of(ticket.problem)};
+    if (!graphs_.admit(captured)) return;
+    const int64_t groups = ticket.problem.groups();
+    graphs_.add(captured, route_of(ticket.identities), groups, [&](Draw* draw) {
+      ticket.draw = draw;
+      kernels_for(backend).check(ticket, {0, groups}, captured.stream);
+    });
+  }
+
   Kernels& kernels_for(Backend& backend) {
     const std::scoped_lock lock(mutex_);
     auto& kernels = kernels_[Devices::slot(backend.device())];
@@ -77,6 +114,7 @@ class AttentionChecker final : public Sensor {
   }
 
   Session& session_;
+  GraphChecks graphs_{session_, SensorId::kAttention};
   AttentionKernel own_;
   ForeignSites foreign_;
   std::mutex mutex_;

@@ -6,6 +6,7 @@
 
 #include "aegis/host.h"
 #include "backend/backend.h"
+#include "graphs/draw.h"
 #include "sensors/attention/identities.h"
 
 namespace aegis::attention {
@@ -23,6 +24,8 @@ struct Ticket {
   uint32_t site = 0;
   int64_t step = 0;
   uint64_t mode = 0;
+  /// In a CUDA graph, this says whether the check runs, and gives its widening and its step.
+  Draw* draw = nullptr;
 };
 
 /// A group's worst residuals over their tolerances. Infinite if its results are not finite.

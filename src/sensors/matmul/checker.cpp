@@ -63,6 +63,8 @@ std::unique_ptr<MatmulPlan> MatmulChecker::plan(Matmul call, Where where) {
     const int64_t width = call.a.rank == 2 ? call.b.shape[1] : 0;
     Site& site = session_.sites().find(
         {SensorId::kMatmul, where.layer, part, call.a.device, hash_of(call.a.dtype, width)});
+    if (MatmulDevice* device = capturing_device(call.a.device))
+      return plan_capture(call, site, *device);
     const auto draw = session_.governor().admit(site, session_.step(), flops_of(call));
     Injector& injector = session_.injector();
     const auto shot = injector.aims_at("matmul") || injector.aims_at("store")
@@ -78,6 +80,7 @@ std::unique_ptr<MatmulPlan> MatmulChecker::plan(Matmul call, Where where) {
 
 bool MatmulChecker::rests(const Matmul& call) {
   if (!session_.governor().resting() || session_.injector().active()) return false;
+  if (is_captured(call)) return false;
   if (session_.enter(Pass::kBackward)) skip(call, "not sampled");
   return true;
 }
@@ -99,8 +102,6 @@ std::unique_ptr<MatmulPlan> MatmulChecker::prepare(const Matmul& call, Site& sit
   MatmulDevice* device = device_for(call.a.device);
   if (device == nullptr) return skip(call, "device not supported");
   Executor& executor = device->executor;
-  if (executor.backend().capturing(executor.stream()))
-    return skip(call, "captured in a CUDA graph");
   const Mode mode = session_.mode(executor.backend());
   if (mode.fp16_accumulation && call.a.dtype == DType::kFloat16)
     return skip(call, "fp16 accumulation");
@@ -120,9 +121,8 @@ std::unique_ptr<MatmulPlan> MatmulChecker::prepare(const Matmul& call, Site& sit
                       .arithmetic = arithmetic,
                       .tolerance = tolerance_for(call, route, arithmetic, widening),
                       .mode = mode.digest,
-                      // Equal weights on both sides would not see a transposed block.
-                      .row_weights = weights & ~1U,
-                      .col_weights = weights >> 16 | 1U,
+                      .row_weights = row_draw(weights),
+                      .col_weights = col_draw(weights),
                       .site = site.id,
                       .widening = widening,
                       .step = session_.step()};
@@ -149,6 +149,7 @@ void MatmulChecker::time_own_kernel(Executor& executor, Matmul call, const Site&
 }
 
 void MatmulChecker::count(const MatmulPlan& plan) {
+  if (plan.captured) return;
   const Job& job = plan.job;
   if (job.goal == Job::Goal::kCompute) {
     skip(job.ticket.call, "not sampled");
@@ -171,6 +172,7 @@ void MatmulChecker::compute_with_fault(MatmulPlan& plan) {
   const Target target{
       job.operands.out, previous.view, in_accumulator ? DType::kFloat32 : job.operands.out.dtype,
       drill_kind(job.ticket), in_accumulator ? Fault::Stage::kAccumulator : Fault::Stage::kStore};
+  if (plan.captured) return capture_with_fault(plan, target);
   job.fault = session_.injector()
                   .aim(*plan.shot, target, executor.backend(), executor.stream())
                   .value_or(Fault{});
@@ -181,7 +183,11 @@ bool MatmulChecker::compute(MatmulPlan& plan, const TensorView& out) {
   Executor& executor = plan.device->executor;
   if (!bind(plan, out)) return false;
   try {
-    plan.shot ? compute_with_fault(plan) : executor.compute(plan.job);
+    if (plan.shot) {
+      compute_with_fault(plan);
+    } else {
+      plan.captured ? capture(plan) : executor.compute(plan.job);
+    }
     plan.meter.stop();
     count(plan);
     return true;
@@ -208,6 +214,7 @@ void MatmulChecker::finish(MatmulPlan& plan, const TensorView& out) {
     return;
   }
   try {
+    if (plan.captured) return capture(plan);
     if (plan.job.goal == Job::Goal::kJudge) {
       const Meter meter = session_.governor().time_span(
           Span::kExtra, *plan.site, flops_of(plan.planned), form_of(plan.planned));
@@ -220,11 +227,13 @@ void MatmulChecker::finish(MatmulPlan& plan, const TensorView& out) {
 }
 
 std::unique_ptr<Task> MatmulChecker::open(const Delivery& delivery, Backend& backend) {
+  graphs_.tally();
   return std::make_unique<MatmulTask>(session_, device_for(backend.device())->executor, round_off_,
                                       delivery.body<Flag>(), delivery.evidence);
 }
 
 void MatmulChecker::idle() {
+  graphs_.idle();
   for (Backend* backend : session_.devices().started())
     device_for(backend->device())->routes.idle();
 }

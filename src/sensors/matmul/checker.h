@@ -4,6 +4,7 @@
 #include <array>
 #include <mutex>
 
+#include "graphs/checks.h"
 #include "sensors/matmul/routes.h"
 #include "sensors/matmul/task.h"
 
@@ -31,6 +32,9 @@ struct MatmulPlan {
   std::optional<Shot> shot;
   /// Runs from the end of planning until the output is there.
   Meter meter;
+  /// Set if the call is being captured in a CUDA graph. With a drill, `shot` is set too.
+  bool captured = false;
+  const Drill* drill = nullptr;
 };
 
 class MatmulChecker final : public Sensor {
@@ -48,6 +52,8 @@ class MatmulChecker final : public Sensor {
 
   std::unique_ptr<Task> open(const Delivery& delivery, Backend& backend) override;
   void idle() override;
+  void watch() override { graphs_.tally(); }
+  void flush(bool closing) override { graphs_.flush(closing); }
 
  private:
   /// Null if the device cannot be checked.
@@ -63,7 +69,17 @@ class MatmulChecker final : public Sensor {
   std::nullptr_t skip(const Matmul& call, const char* reason);
   void give_up(const Matmul& call, const std::exception& error);
 
+  /// These are in captured.cpp. The first is null unless the call is being captured.
+  MatmulDevice* capturing_device(Device device);
+  /// The same question, which never throws.
+  bool is_captured(const Matmul& call);
+  std::unique_ptr<MatmulPlan> plan_capture(const Matmul& call, Site& site, MatmulDevice& device);
+  /// Captures the check, and what computes the output unless the program's kernel does.
+  void capture(MatmulPlan& plan);
+  void capture_with_fault(MatmulPlan& plan, const Target& target);
+
   Session& session_;
+  GraphChecks graphs_{session_, SensorId::kMatmul};
   MatmulKernel own_;
   RoundOffRecord round_off_;
   std::mutex mutex_;

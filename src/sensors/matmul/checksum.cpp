@@ -7,8 +7,6 @@
 namespace aegis {
 namespace {
 
-constexpr uint32_t kDraws = 256;
-
 Weights draw_weights(uint32_t draw) {
   Weights weights{};
   for (int i = 0; i < kBlock; ++i) {
@@ -28,11 +26,11 @@ Weights draw_weights(uint32_t draw) {
 
 const Weights& weights_for(uint32_t draw) {
   static const auto table = [] {
-    std::array<Weights, kDraws> all{};
-    for (uint32_t i = 0; i < kDraws; ++i) all[i] = draw_weights(i);
+    std::array<Weights, kWeightDraws> all{};
+    for (uint32_t i = 0; i < kWeightDraws; ++i) all[i] = draw_weights(i);
     return all;
   }();
-  return table[draw % kDraws];
+  return table[draw % kWeightDraws];
 }
 
 }  // namespace aegis

@@ -13,6 +13,14 @@ struct Weights {
   alignas(16) float values[kBlock];
 };
 
+/// Draws that differ by a multiple of this give the same weights.
+inline constexpr uint32_t kWeightDraws = 256;
+
+/// The two draws of a check, from its random bits. Equal weights on both sides would not see a
+/// transposed block.
+AEGIS_HD uint32_t row_draw(uint32_t bits) { return bits & ~1U; }
+AEGIS_HD uint32_t col_draw(uint32_t bits) { return bits >> 16 | 1U; }
+
 /// The same draw gives the same weights in every process. The reference stays valid.
 const Weights& weights_for(uint32_t draw);
 
@@ -56,6 +64,13 @@ struct Tolerance {
   double floor = 0;            ///< And from underflow.
   double stored_relative = 0;  ///< The same two for rounding the output.
   double stored_floor = 0;
+
+  AEGIS_HD void widen(double factor) {
+    relative *= factor;
+    floor *= factor;
+    stored_relative *= factor;
+    stored_floor *= factor;
+  }
 
   [[nodiscard]] AEGIS_HD double for_accumulator(const BlockSums& sums) const {
     return relative * sqrt(sums.product.energy + sums.accumulator.energy) + floor;

@@ -3,6 +3,7 @@
 
 #include "aegis/matmul.h"
 #include "backend/backend.h"
+#include "graphs/draw.h"
 #include "sensors/matmul/arithmetic.h"
 #include "sensors/matmul/synthetic.h"
 
@@ -33,6 +34,15 @@ struct Ticket {
   uint32_t site = 0;
   float widening = 1;
   int64_t step = 0;
+
+  /// Completes a captured ticket, whose tolerance is not widened.
+  AEGIS_HD void take(const Draw& draw) {
+    tolerance.widen(draw.widening);
+    row_weights = row_draw(draw.bits);
+    col_weights = col_draw(draw.bits);
+    widening = draw.widening;
+    step = draw.step;
+  }
 };
 
 /// The body of the sensor's letter: the worst block of one job.
@@ -110,6 +120,11 @@ struct Job {
   Fault fault;
   Position inspected;  ///< In the whole output, and inside this panel.
   Inspection* inspection = nullptr;
+
+  /// For a job in a CUDA graph, both in device memory. Unless it is drawn, it only computes. An
+  /// armed fault takes the place of `fault`, of which only the stage is set.
+  Draw* draw = nullptr;
+  const Fault* armed = nullptr;
 };
 
 class MatmulKernels {

@@ -14,6 +14,13 @@ int64_t trial_bytes(const Matmul& call) {
   return call.a.span_bytes() + call.b.span_bytes() + 2 * call.out.span_bytes();
 }
 
+/// The wide route uses a kernel of the vendor's that the program may never have loaded, and a load
+/// can wait for a pending receive. Only at a full budget does the trial come with the kind's first
+/// call, where the program loads its own.
+bool may_block(const Matmul& call, Route route, const Options& options) {
+  return call.a.device.kind == DeviceKind::kCuda && route == Route::kWide && options.budget;
+}
+
 }  // namespace
 
 Route Routes::candidate(const Matmul& call, Route from) const {
@@ -81,8 +88,9 @@ void Routes::start(Kind& kind, std::unique_lock<std::mutex>& lock) {
   poll(kind);
 }
 
-Routes::Choice Routes::choice_for(const Kind& kind, const Mode& mode) const {
-  const Route route = kind.stage == Stage::kSettled ? kind.route : Route::kOwn;
+Routes::Choice Routes::choice_for(const Kind& kind, const Mode& mode, bool may_be_wide) const {
+  const bool usable = kind.stage == Stage::kSettled && (may_be_wide || kind.route != Route::kWide);
+  const Route route = usable ? kind.route : Route::kOwn;
   const DType dtype = kind.call.a.dtype;
   const Precision precision = kind.precision.value_or(
       Precision{dtype == DType::kFloat32 ? mode.fp32_fraction_bits : uint8_t{23}, {}});
@@ -102,7 +110,7 @@ Routes::Choice Routes::choose(const Matmul& call, const Mode& mode) {
   if (kind.stage == Stage::kWanted &&
       (kind.eager ||
        (kind.sightings >= kRepeatsBeforeTrial && session_.governor().affords(Cost::kTrials)))) {
-    if (trial_bytes(call) <= kLargeTrialBytes) {
+    if (trial_bytes(call) <= kLargeTrialBytes && !may_block(call, kind.route, session_.options())) {
       start(kind, lock);
     } else {
       kind.stage = Stage::kPutOff;
@@ -112,6 +120,13 @@ Routes::Choice Routes::choose(const Matmul& call, const Mode& mode) {
     start(kind, lock);
   }
   return choice_for(kind, mode);
+}
+
+Routes::Choice Routes::recall(const Matmul& call, const Mode& mode, bool may_be_wide) {
+  const std::scoped_lock lock(mutex_);
+  Kind& kind = find(call, mode.digest);
+  poll(kind);
+  return choice_for(kind, mode, may_be_wide);
 }
 
 void Routes::idle() {

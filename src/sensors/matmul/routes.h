@@ -26,6 +26,8 @@ class Routes {
 
   /// May start a trial. Until it has passed, the choice is the own route.
   Choice choose(const Matmul& call, const Mode& mode);
+  /// The same without a trial, for a call that is being captured.
+  Choice recall(const Matmul& call, const Mode& mode, bool may_be_wide);
   /// Starts the trials that were too large to run in the middle of a step.
   void idle();
   /// Takes back a route that has failed.
@@ -54,7 +56,8 @@ class Routes {
   void poll(Kind& kind);
   /// Releases the lock meanwhile, since a trial calls the host.
   void start(Kind& kind, std::unique_lock<std::mutex>& lock);
-  [[nodiscard]] Choice choice_for(const Kind& kind, const Mode& mode) const;
+  [[nodiscard]] Choice choice_for(const Kind& kind, const Mode& mode,
+                                  bool may_be_wide = true) const;
 
   Session& session_;
   Executor& executor_;

@@ -1,7 +1,10 @@
 #include <algorithm>
 
 #include "backend/cuda/context.h"
+#include "graphs/kernels.h"
 #include "rig.h"
+#include "sensors/attention/kernels.h"
+#include "sensors/recompute/kernels.h"
 
 namespace aegis::emulator {
 namespace {
@@ -48,6 +51,17 @@ TEST_F(CudaBackend, FreesItsMemoryUnlessAGraphMayUseIt) {
   void* arena = backend_->outbox().arena;
   start();
   EXPECT_TRUE(machine.allocations.contains(arena));
+}
+
+TEST_F(CudaBackend, LoadsEverySensorsKernelsWhenItStarts) {
+  machine.loaded_kernels.clear();
+  const auto backend = make_cuda_backend(kDevice, 1024);
+  const std::set<const void*> at_start = machine.loaded_kernels;
+  make_cuda_matmul_kernels(*backend, host_, own_);
+  attention::make_cuda_kernels(*backend, host_);
+  make_cuda_fingerprint_kernel(kDevice);
+  make_cuda_graph_kernels(kDevice);
+  EXPECT_EQ(machine.loaded_kernels, at_start);
 }
 
 TEST_F(CudaBackend, RecyclesSharedMemoryInBlocksThatDoNotOverlap) {

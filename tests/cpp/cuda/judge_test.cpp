@@ -37,6 +37,7 @@ TEST_P(Judge, PostsAFaultyBlockWithItsEvidence) {
   EXPECT_EQ(flag(0).flagged_blocks, 1);
   EXPECT_EQ(flag(0).ticket.step, 42);
   EXPECT_EQ(flag(0).score, score(flag(0).sums, job.ticket.tolerance));
+  EXPECT_EQ(flag(0).store_differs, GetParam() != kOwn);
   EXPECT_EQ(flag(0).sm, GetParam() == kFused ? 1 : -1);
   EXPECT_NE(job.operands.out.bits(kElement), output_bits_at(job, kElement));
 
@@ -130,6 +131,26 @@ TEST_F(Accumulators, ShowAFaultThatRoundingHides) {
     EXPECT_EQ(
         inspect(job, kItsBlock).accumulator[kElement.row % kBlock * kBlock + kElement.col % kBlock],
         static_cast<float>(right + 0x1p-9));
+  }
+}
+
+TEST_F(Accumulators, AreComparedExactlyWithWhatWasStored) {
+  // On the fused route the first tile is read back by its storer, and the last by the multipliers.
+  machine.clusters = 1;
+  for (const Route route : {kWide, kFused}) {
+    for (const Position at : {Position{0, 5, 2}, kElement, Position{0, 135, 263}}) {
+      start();
+      Job job = job_for({.route = route, .k = 16, .alpha = -1});
+      job.fault.stage = Fault::Stage::kStore;
+      job.fault.mask = 1 << 16;
+      job.fault.anchor = at;
+      run(job);
+      ASSERT_EQ(letters(), 1);
+      expect_at(flag(0).block, {0, at.row / kBlock * kBlock, at.col / kBlock * kBlock});
+      EXPECT_TRUE(flag(0).store_differs);
+      EXPECT_EQ(flag(0).flagged_blocks, 1);
+      EXPECT_LT(score(flag(0).sums, job.ticket.tolerance), 1);
+    }
   }
 }
 

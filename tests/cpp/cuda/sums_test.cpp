@@ -74,6 +74,8 @@ const Case kCases[] = {
     {"own_one_element", {.m = 1, .n = 1, .k = 1}},
     {"own_deep", {.m = 3, .n = 2, .k = 1500}},
     {"own_many_blocks", {.batch = 2, .m = 520, .n = 650, .k = 2}},
+    {"own_patches_and_chunks", {.m = 1030, .n = 3, .k = 1030}},
+    {"own_patches_side_by_side", {.m = 2, .n = 1160, .k = 4}},
     {"wide_bf16", {.route = kWide, .b = kCols}},
     {"wide_fp16_bias",
      {.route = kWide, .dtype = kFloat16, .batch = 2, .n = 133, .addend = kOneRow, .alpha = -3}},
@@ -90,6 +92,14 @@ const Case kCases[] = {
     {"fused_batches", {.route = kFused, .batch = 3, .n = 72, .b = kOneBatch, .addend = kOneBatch}},
 };
 INSTANTIATE_TEST_SUITE_P(, Shapes, testing::ValuesIn(kCases), testing::PrintToStringParamName());
+
+TEST_F(Sums, OneClusterTakesManyTilesThroughItsRing) {
+  machine.clusters = 1;
+  start();
+  // With three steps, every tile's output takes the same stage.
+  expect_healthy(job_for({.route = kFused, .m = 8, .n = 776, .k = 136, .addend = kRows}));
+  expect_healthy(job_for({.route = kFused, .m = 8, .n = 1032, .k = 8, .addend = kOneRow}));
+}
 
 class Ranges : public Sums, public testing::WithParamInterface<Route> {
  protected:

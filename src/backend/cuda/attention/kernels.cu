@@ -31,6 +31,7 @@ struct FlagParams {
 __global__ void __launch_bounds__(kThreads) score_kernel(const __grid_constant__ ScoreParams p) {
   static_assert(kThreads >= kMostChannels);
   __shared__ double worst[kIdentities][kThreads];
+  if (!is_drawn(p.ticket.draw)) return;
   const SliceSums& table = p.table;
   const auto channel = static_cast<int>(threadIdx.x);
   const Group group = p.ticket.problem.group(table.range.first + blockIdx.x);
@@ -63,9 +64,13 @@ __global__ void __launch_bounds__(kThreads, 1) flag_kernel(const __grid_constant
   __shared__ int64_t worst;
   __shared__ std::byte* evidence;
   const Ticket& ticket = p.ticket;
+  Draw* draw = ticket.draw;
+  if (draw != nullptr && threadIdx.x == 0) draw->stop_clock();
+  if (!is_drawn(draw)) return;
+  const float widening = draw != nullptr ? draw->widening : ticket.widening;
   bool over = false;
   for (int64_t i = threadIdx.x; i < p.range.count; i += kThreads)
-    over |= p.scores[i].worst() > ticket.widening;
+    over |= p.scores[i].worst() > widening;
   if (__syncthreads_or(over) == 0) return;
 
   Outbox::Claim claim;
@@ -73,7 +78,7 @@ __global__ void __launch_bounds__(kThreads, 1) flag_kernel(const __grid_constant
   if (threadIdx.x == 0) {
     worst = 0;
     for (int64_t i = 0; i < p.range.count; ++i) {
-      flagged += p.scores[i].worst() > ticket.widening ? 1 : 0;
+      flagged += p.scores[i].worst() > widening ? 1 : 0;
       if (p.scores[i].worst() > p.scores[worst].worst()) worst = i;
     }
     const GroupViews views = ticket.problem.views(ticket.problem.group(p.range.first + worst));
@@ -92,18 +97,22 @@ __global__ void __launch_bounds__(kThreads, 1) flag_kernel(const __grid_constant
   }
   __threadfence_system();
   __syncthreads();
-  if (claim.letter != nullptr) Outbox::post(claim, Flag{ticket, group, p.scores[worst], flagged});
+  if (claim.letter == nullptr) return;
+  Flag flag{ticket, group, p.scores[worst], flagged};
+  flag.ticket.widening = widening;
+  if (draw != nullptr) flag.ticket.step = draw->step;
+  Outbox::post(claim, flag);
 }
+
+const KernelLoader kLoader([] {
+  preload(score_kernel);
+  preload(flag_kernel);
+});
 
 class CudaKernels final : public Kernels {
  public:
   CudaKernels(Backend& backend, Host& host)
-      : backend_(backend), host_(host), context_(backend.device().index) {
-    const RelaxedScope scope(context_);
-    load_attention_sums();
-    preload(score_kernel);
-    preload(flag_kernel);
-  }
+      : backend_(backend), host_(host), context_(backend.device().index) {}
 
   void check(const Ticket& ticket, GroupRange range, Stream stream) override {
     const Problem& problem = ticket.problem;

@@ -19,6 +19,7 @@ struct SumParams {
   SliceSums table;
   /// Whether every lane's channels can be read as one aligned vector.
   bool vectors;
+  const Draw* draw;
 };
 
 /// A CTA's share of one group.
@@ -175,6 +176,7 @@ __device__ __forceinline__ void sum_in_fp64(const SumParams& p, const Slice& sli
 template <DType kType, int kCount>
 __global__ void __launch_bounds__(kThreads, 1) sums_kernel(const __grid_constant__ SumParams p) {
   __shared__ double total[kSums * kMostChannels];
+  if (!is_drawn(p.draw)) return;
   const SliceSums& table = p.table;
   const int64_t slot = blockIdx.x;
   const auto thread = static_cast<int>(threadIdx.x);
@@ -219,20 +221,20 @@ bool has_vectors(const Problem& problem, int count) {
   return all;
 }
 
-}  // namespace
-
-void load_attention_sums() {
+const KernelLoader kLoader([] {
   for (const SumsKernel* kernels : kKernels) {
     for (int size = 0; size < 3; ++size) preload(kernels[size]);
   }
-}
+});
+
+}  // namespace
 
 void launch_attention_sums(const Ticket& ticket, const SliceSums& table, Stream stream) {
   const Problem& problem = ticket.problem;
   const int size = table.channels <= 2 * kWarp ? 0 : table.channels <= 4 * kWarp ? 1 : 2;
   const SumsKernel kernel = kKernels[least(static_cast<int>(problem.dtype()), 2)][size];
   launch_grid(kernel, table.range.count * table.slices, stream,
-              {problem, ticket.rounding, table, has_vectors(problem, 2 << size)});
+              {problem, ticket.rounding, table, has_vectors(problem, 2 << size), ticket.draw});
 }
 
 }  // namespace aegis::gpu

@@ -27,7 +27,6 @@ struct SliceSums {
   }
 };
 
-void load_attention_sums();
 void launch_attention_sums(const attention::Ticket& ticket, const SliceSums& table, Stream stream);
 
 }  // namespace aegis::gpu

@@ -1,6 +1,7 @@
 #include "backend/cuda/matmul/fused.h"
 
 #include <algorithm>
+#include <array>
 
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/matmul/fused_params.h"
@@ -12,7 +13,7 @@ using namespace fused;
 
 /// Keeps the kernel's 32-bit coordinates and turns clear of overflow.
 constexpr int64_t kMostExtent = int64_t{1} << 30;
-/// With a shorter K, storing and summing a tile takes longer than multiplying the next.
+/// With a shorter K, reading a tile back takes several times as long as multiplying the next.
 constexpr int64_t kLeastDepth = 256;
 /// The least share of the multiplied area that must be real output, idle SMs included.
 constexpr double kLeastUse = 0.7;
@@ -72,23 +73,25 @@ Schedule schedule_of(const Operands& operands) {
           static_cast<int>(ceil_div(operands.a.cols, kStep))};
 }
 
-/// `attribute` must outlive the result.
-cudaLaunchConfig_t configure(int clusters, Stream stream, cudaLaunchAttribute& attribute) {
-  attribute.id = cudaLaunchAttributeClusterDimension;
-  attribute.val.clusterDim = {kClusterCtas, 1, 1};
+using Attributes = std::array<cudaLaunchAttribute, 2>;
+
+/// `attributes` must outlive the result.
+cudaLaunchConfig_t configure(int clusters, bool starts_early, Stream stream,
+                             Attributes& attributes) {
+  attributes[0].id = cudaLaunchAttributeClusterDimension;
+  attributes[0].val.clusterDim = {kClusterCtas, 1, 1};
+  attributes[1] = early_start();
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(clusters * kClusterCtas);
   config.blockDim = dim3(kCtaThreads);
   config.dynamicSmemBytes = kSharedBytes;
   config.stream = static_cast<cudaStream_t>(stream);
-  config.attrs = &attribute;
-  config.numAttrs = 1;
+  config.attrs = attributes.data();
+  config.numAttrs = starts_early ? 2 : 1;
   return config;
 }
 
-}  // namespace
-
-FusedMatmul::FusedMatmul() {
+void load_kernels() {
   for (int i = 0; i < 8; ++i) {
     const Variant variant{i < 4 ? DType::kBFloat16 : DType::kFloat16, (i & 2) != 0, (i & 1) != 0};
     for (const Kernel kernel : {plain_kernel(variant), drill_kernel(variant)}) {
@@ -98,11 +101,18 @@ FusedMatmul::FusedMatmul() {
             "reserving shared memory");
     }
   }
+}
+
+const KernelLoader kLoader(load_kernels, kHopper);
+
+}  // namespace
+
+FusedMatmul::FusedMatmul() {
   // Shared memory allows one CTA per SM in every variant, so one answer serves them all. Without
   // one, as under some partitions of the device, the other routes remain.
   const Kernel any = plain_kernel({DType::kBFloat16, false, false});
-  cudaLaunchAttribute attribute{};
-  const cudaLaunchConfig_t config = configure(1, nullptr, attribute);
+  Attributes attributes{};
+  const cudaLaunchConfig_t config = configure(1, false, nullptr, attributes);
   if (cudaOccupancyMaxActiveClusters(&clusters_, reinterpret_cast<const void*>(any), &config) !=
       cudaSuccess) {
     cudaGetLastError();
@@ -132,26 +142,26 @@ void FusedMatmul::launch(const Job& job, const Workspace& workspace, Stream stre
   p.a = map_operand(operands.a);
   p.b = map_operand(b_transposed);
   p.out = map(operands.out, kBlock);
+  p.out_view = operands.out;
   p.addend_view = operands.addend;
   p.addend_kind = kind_of(operands.addend);
   if (p.addend_kind == Addend::kMatrix) p.addend = map(operands.addend, kBlock);
   p.alpha = static_cast<float>(job.ticket.call.alpha);
   p.beta = static_cast<float>(job.ticket.call.beta);
-  p.rows = static_cast<int>(operands.out.rows);
-  p.cols = static_cast<int>(operands.out.cols);
   p.schedule = schedule_of(operands);
   p.workspace = workspace;
   p.row_weights = weights_for(job.ticket.row_weights);
   p.col_weights = weights_for(job.ticket.col_weights);
   p.fault = job.fault;
+  p.armed = job.armed;
   p.inspected = job.inspected;
   p.inspection = job.goal == Job::Goal::kInspect ? job.inspection : nullptr;
 
   const Variant variant{operands.out.dtype, mn_major(operands.a), mn_major(b_transposed)};
   const bool drill = p.fault.stage != Fault::Stage::kNone || p.inspection != nullptr;
-  cudaLaunchAttribute attribute{};
+  Attributes attributes{};
   const cudaLaunchConfig_t config =
-      configure(std::min(clusters_, p.schedule.turns()), stream, attribute);
+      configure(std::min(clusters_, p.schedule.turns()), may_start_early(job), stream, attributes);
   check(cudaLaunchKernelEx(&config, drill ? drill_kernel(variant) : plain_kernel(variant), p),
         "launching the fused matmul");
 }

@@ -8,7 +8,7 @@ namespace aegis::gpu {
 /// Takes operands that are all bf16 or all fp16.
 class FusedMatmul {
  public:
-  /// Loads the kernels, and asks how many clusters the device runs at once.
+  /// Asks how many clusters the device runs at once.
   FusedMatmul();
 
   /// Whether the copy engine can address the operands.

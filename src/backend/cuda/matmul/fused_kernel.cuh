@@ -3,8 +3,8 @@
 //
 //   0        loads slabs of A and B into a ring of stages
 //   1        takes the operand sums from those stages
-//   2, 3     store and sum the staged output, one block each
-//   4 to 11  multiply, and round the accumulators into the staging buffer
+//   2, 3     store the staged output and read it back, one block each
+//   4 to 11  multiply, and round the accumulators for the storers
 //
 // No cluster waits for another, so the kernel finishes however few SMs are free.
 #pragma once
@@ -15,6 +15,7 @@
 
 namespace aegis::gpu::fused {
 
+/// Reads global memory only in a CUDA graph, where the kernel does not start early.
 __device__ __forceinline__ void set_up(const Params& p, Shared& shared) {
   if (threadIdx.x == 0) {
     for (int stage = 0; stage < kStages; ++stage) {
@@ -23,17 +24,18 @@ __device__ __forceinline__ void set_up(const Params& p, Shared& shared) {
     }
     shared.vacant.init(kTileBlocks);
     shared.staged.init(kMultiplierWarps);
-    for (hopper::Barrier& barrier : shared.addend_loaded) barrier.init(1);
+    for (hopper::Barrier& barrier : shared.written) barrier.init(1);
+    for (hopper::Barrier& barrier : shared.read) barrier.init(kQuarters);
     hopper::fence_for_copies();
-    if (blockIdx.x == 0 && p.workspace.present()) *p.workspace.counters = {};
+    shared.takes_sums = p.workspace.wanted();
   }
   const int i = threadIdx.x % kBlock;
   if (threadIdx.x / kBlock == 1) {
-    shared.row_weights[i] = p.row_weights.values[i];
-    shared.scaled_row_weights[i] = kHeadroom * p.row_weights.values[i];
+    shared.row_weights[i] = p.workspace.row_weights(p.row_weights).values[i];
+    shared.scaled_row_weights[i] = kHeadroom * shared.row_weights[i];
   } else if (threadIdx.x / kBlock == 2) {
-    shared.col_weights[i] = p.col_weights.values[i];
-    shared.scaled_col_weights[i] = kHeadroom * p.col_weights.values[i];
+    shared.col_weights[i] = p.workspace.col_weights(p.col_weights).values[i];
+    shared.scaled_col_weights[i] = kHeadroom * shared.col_weights[i];
   }
 }
 
@@ -45,18 +47,24 @@ __global__ __launch_bounds__(kCtaThreads, 1) void kernel(const __grid_constant__
   const int lane = threadIdx.x % kWarp;
   set_up(p, shared);
   hopper::sync_cluster();
+  await_previous_kernel();
+  admit_next_kernel();
+  if (blockIdx.x == 0 && threadIdx.x == 0 && p.workspace.present()) *p.workspace.counters = {};
 
   if (warp >= 4) {
     multiply<kType, kAMnMajor, kBMnMajor, kDrill>(p, shared, warp - 4, lane);
+    read_last_tile_back<kType>(p, shared, warp - 4, lane);
   } else if (warp >= 2) {
     store_blocks<kType, kDrill>(p, shared, warp - 2, lane);
   } else if (warp == 1) {
     sum_operands<kType, kAMnMajor, kBMnMajor>(p, shared, lane);
-  } else if (lane == 0) {
-    load_operands<kAMnMajor, kBMnMajor>(p, shared);
+  } else {
+    load_operands<kType, kAMnMajor, kBMnMajor>(p, shared, lane);
   }
   // A CTA's shared memory must outlive its partner's last arrival at its barriers.
   hopper::sync_cluster();
+  if (blockIdx.x == 0 && threadIdx.x == 0 && p.workspace.draw != nullptr)
+    p.workspace.draw->restart_clock();
 }
 
 template <bool kDrill, DType kType>

@@ -1,5 +1,5 @@
 // The fused kernel's two multiplying warpgroups. The tensor cores idle during their epilogue, so
-// the check's only part in it is one multiply-add per accumulator.
+// the check's only part in it is one multiply-add per accumulator, and one addition per four.
 #pragma once
 
 #include "backend/cuda/matmul/fused_shared.cuh"
@@ -19,11 +19,11 @@ __device__ __forceinline__ void multiply_tile(Accumulators& accumulators, int st
   int step = 0;
 #pragma unroll 1
   do {
-    const Stage& stage = shared.stages[cursor.stage];
+    const Step& stage = shared.stages[cursor.stage()].step;
     // In either layout, the lower 64 rows of A are the second half of the slab.
     const uint32_t a = hopper::shared_address(stage.a) + warpgroup * kBoxBytes;
     const uint32_t b = hopper::shared_address(stage.b);
-    shared.loaded[cursor.stage].wait_unwatched(cursor.parity);
+    shared.loaded[cursor.stage()].wait_unwatched(cursor.parity());
     hopper::begin_mmas();
 #pragma unroll
     for (int slice = 0; slice < kStep / kMmaDepth; ++slice) {
@@ -34,7 +34,7 @@ __device__ __forceinline__ void multiply_tile(Accumulators& accumulators, int st
     hopper::commit_mmas();
     hopper::wait_for_mmas<1>();
     if (step > 0) release_stage(shared, previous, lane);
-    previous = cursor.stage;
+    previous = cursor.stage();
     cursor.advance();
   } while (++step < steps);
   hopper::wait_for_mmas<0>();
@@ -60,44 +60,53 @@ __device__ __forceinline__ float4 partials_of(const Accumulators& accumulators, 
   return {sums[0][0], sums[0][1], sums[1][0], sums[1][1]};
 }
 
-__device__ __forceinline__ void leave_partials(const Accumulators& accumulators, Shared& shared,
+__device__ __forceinline__ void leave_partials(const Accumulators& accumulators,
+                                               const Shared& shared, Handover& handover, int warp,
                                                int thread) {
 #pragma unroll
   for (int block = 0; block < kTileBlocks; ++block) {
     float4 sums = partials_of(accumulators, block, shared.col_weights, thread);
     float scale = 1;
     // Headroom from the start would cost precision near 1e-38, so it is taken only on overflow.
-    if (!(fabsf((sums.x + sums.y) + (sums.z + sums.w)) < INFINITY)) {
+    const bool finite = fabsf((sums.x + sums.y) + (sums.z + sums.w)) < INFINITY;
+    if (warp_sum(finite ? 0U : 1U) != 0) {
       sums = partials_of(accumulators, block, shared.scaled_col_weights, thread);
       scale = 1 / kHeadroom;
     }
-    shared.partials[block][thread] = sums;
-    shared.partial_scales[block][thread] = scale;
+    handover.partials[block][thread] = sums;
+    handover.partial_scales[block][warp] = scale;
   }
 }
 
-enum class Epilogue : uint8_t { kRound, kScale, kAdd };
+enum class Epilogue : uint8_t { kRound, kScale, kBias, kAdd };
 
 /// Eight accumulators per lane are 16 x 16 elements per warp, which is one `stmatrix`.
 template <DType kType, Epilogue kEpilogue>
 __device__ __forceinline__ void stage_output(const Accumulators& accumulators, const Params& p,
-                                             Shared& shared, int thread) {
+                                             Shared& shared, int stage, int thread) {
+  Handover& handover = shared.stages[stage].handover;
   const int row = thread / kWarp * 16 + thread % 16;
-  auto* staging = reinterpret_cast<std::byte*>(shared.staging);
+  const int run = thread % kWarp / 16;
+  uint32_t sums[kTileBlocks][2] = {};
 #pragma unroll
   for (int first = 0; first < kAccumulators; first += 8) {
+    const int block = first / kPerBlock;
     const int col = 2 * first;
-    std::byte* address = staging + col / kLine * kSlabBytes +
-                         swizzled(row, col % kLine / kRun + thread % kWarp / 16);
+    std::byte* address = shared.staging(stage, block) + col % kBlock / kLine * kSlabBytes +
+                         swizzled(row, col % kLine / kRun + run);
     uint32_t words[4];
     if constexpr (kEpilogue == Epilogue::kAdd) hopper::load_fragments(address, words);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       float pair[2];
+      const float2 bias =
+          *reinterpret_cast<const float2*>(handover.bias + accumulator_col(thread, first + 2 * i));
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         pair[half] = accumulators[first + 2 * i + half];
         if constexpr (kEpilogue == Epilogue::kScale) pair[half] *= p.alpha;
+        if constexpr (kEpilogue == Epilogue::kBias)
+          pair[half] = epilogue(pair[half], p.alpha, p.beta, half == 0 ? bias.x : bias.y);
         if constexpr (kEpilogue == Epilogue::kAdd) {
           pair[half] = epilogue(pair[half], p.alpha, p.beta, unpack<kType>(words[i], half));
         }
@@ -105,7 +114,12 @@ __device__ __forceinline__ void stage_output(const Accumulators& accumulators, c
       words[i] = pack<kType>(pair[0], pair[1]);
     }
     hopper::store_fragments(address, words);
+    sums[block][0] += words[0] + words[2];
+    sums[block][1] += words[1] + words[3];
   }
+#pragma unroll
+  for (int block = 0; block < kTileBlocks; ++block)
+    handover.words[thread][block] = {sums[block][0], sums[block][1]};
 }
 
 /// Applies the fault and copies out the inspected block. The loop runs over a copy in local
@@ -113,10 +127,11 @@ __device__ __forceinline__ void stage_output(const Accumulators& accumulators, c
 __device__ __forceinline__ void drill_accumulators(Accumulators& accumulators, const Params& p,
                                                    Tile tile, int thread) {
   const int sm = hopper::sm_id();
+  const Fault& fault = fault_of(p);
 #pragma unroll
   for (int block = 0; block < kTileBlocks; ++block) {
     const Position start = block_start(tile, block);
-    const bool faulty = may_hit(p.fault, Fault::Stage::kAccumulator, start, sm);
+    const bool faulty = may_hit(fault, Fault::Stage::kAccumulator, start, sm);
     const bool inspected = p.inspection != nullptr && same_block(p.inspected, start);
     if (!faulty && !inspected) continue;
     float copy[kPerBlock];
@@ -128,7 +143,7 @@ __device__ __forceinline__ void drill_accumulators(Accumulators& accumulators, c
       const int col = accumulator_col(thread, i);
       const Position at{start.batch, start.row + row, start.col + col};
       if (!inside(p, at)) continue;
-      if (faulty) copy[i] = static_cast<float>(p.fault.apply(copy[i], DType::kFloat32, at, sm));
+      if (faulty) copy[i] = static_cast<float>(fault.apply(copy[i], DType::kFloat32, at, sm));
       if (inspected) p.inspection->accumulator[row * kBlock + col] = copy[i];
     }
 #pragma unroll
@@ -139,7 +154,8 @@ __device__ __forceinline__ void drill_accumulators(Accumulators& accumulators, c
 /// `warp` counts from the first multiplying warp, and is known to be the same in all its lanes.
 template <DType kType, bool kAMnMajor, bool kBMnMajor, bool kDrill>
 __device__ __forceinline__ void multiply(const Params& p, Shared& shared, int warp, int lane) {
-  const int thread = warp * kWarp + lane;
+  // In this form, ptxas can derive an address from the thread's index again, and need not spill it.
+  const auto thread = static_cast<int>((threadIdx.x - (kCtaThreads - kMultipliers)) % kMultipliers);
   Accumulators accumulators = {};
   Cursor cursor;
   uint32_t parity = 0;
@@ -149,15 +165,21 @@ __device__ __forceinline__ void multiply(const Params& p, Shared& shared, int wa
     if constexpr (kDrill) {
       drill_accumulators(accumulators, p, p.schedule.tile(turn, hopper::rank_in_cluster()), thread);
     }
+    const int stage = cursor.stage();
+    shared.loaded[stage].wait(cursor.parity());
+    cursor.advance();
+    if (shared.takes_sums)
+      leave_partials(accumulators, shared, shared.stages[stage].handover, warp, thread);
     shared.vacant.wait(parity);
-    leave_partials(accumulators, shared, thread);
     __syncwarp();
-    if (p.addend_kind != Addend::kNone) {
-      stage_output<kType, Epilogue::kAdd>(accumulators, p, shared, thread);
+    if (p.addend_kind == Addend::kRow) {
+      stage_output<kType, Epilogue::kBias>(accumulators, p, shared, stage, thread);
+    } else if (p.addend_kind == Addend::kMatrix) {
+      stage_output<kType, Epilogue::kAdd>(accumulators, p, shared, stage, thread);
     } else if (p.alpha != 1) {
-      stage_output<kType, Epilogue::kScale>(accumulators, p, shared, thread);
+      stage_output<kType, Epilogue::kScale>(accumulators, p, shared, stage, thread);
     } else {
-      stage_output<kType, Epilogue::kRound>(accumulators, p, shared, thread);
+      stage_output<kType, Epilogue::kRound>(accumulators, p, shared, stage, thread);
     }
     hopper::fence_for_copies();
     __syncwarp();

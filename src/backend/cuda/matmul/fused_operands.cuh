@@ -24,22 +24,45 @@ __device__ __forceinline__ void load_slab(const MappedView& view, std::byte* sla
 
 /// For one thread.
 template <bool kAMnMajor, bool kBMnMajor>
-__device__ __forceinline__ void load_operands(const Params& p, Shared& shared) {
+__device__ __forceinline__ void load_steps(const Params& p, Shared& shared, Tile tile,
+                                           Cursor cursor) {
   const int rank = hopper::rank_in_cluster();
+#pragma unroll 1
+  for (int step = 0; step < p.schedule.steps; ++step, cursor.advance()) {
+    Step& stage = shared.stages[cursor.stage()].step;
+    hopper::Barrier& loaded = shared.loaded[cursor.stage()];
+    shared.used[cursor.stage()].wait(cursor.parity() ^ 1);
+    loaded.arrive_expecting(sizeof(Step));
+    load_slab<kAMnMajor, false>(p.a, stage.a, loaded, tile.batch, tile.row * kBlock, step * kStep);
+    load_slab<kBMnMajor, true>(p.b, stage.b[rank], loaded, tile.batch,
+                               tile.col * kTileCols + rank * kBlock, step * kStep);
+  }
+}
+
+/// For one warp. After a tile's steps, it hands the next stage to the multipliers, for the output.
+template <DType kType, bool kAMnMajor, bool kBMnMajor>
+__device__ __forceinline__ void load_operands(const Params& p, Shared& shared, int lane) {
   Cursor cursor;
   for (int turn = first_turn(); turn < p.schedule.turns(); turn += turn_stride()) {
-    const Tile tile = p.schedule.tile(turn, rank);
-#pragma unroll 1
-    for (int step = 0; step < p.schedule.steps; ++step, cursor.advance()) {
-      Stage& stage = shared.stages[cursor.stage];
-      hopper::Barrier& loaded = shared.loaded[cursor.stage];
-      shared.used[cursor.stage].wait(cursor.parity ^ 1);
-      loaded.arrive_expecting(sizeof(Stage));
-      load_slab<kAMnMajor, false>(p.a, stage.a, loaded, tile.batch, tile.row * kBlock,
-                                  step * kStep);
-      load_slab<kBMnMajor, true>(p.b, stage.b[rank], loaded, tile.batch,
-                                 tile.col * kTileCols + rank * kBlock, step * kStep);
+    const Tile tile = p.schedule.tile(turn, hopper::rank_in_cluster());
+    Run<kType> bias{};
+    if (p.addend_kind == Addend::kRow) {
+      const Position at{tile.batch, 0, tile.col * kTileCols + lane * kRun};
+      bias = Strip<kType>(p.addend_view, at, 1, 1).load(0);
     }
+    if (lane == 0) load_steps<kAMnMajor, kBMnMajor>(p, shared, tile, cursor);
+    cursor.advance(p.schedule.steps);
+    __syncwarp();
+
+    Handover& handover = shared.stages[cursor.stage()].handover;
+    shared.used[cursor.stage()].wait(cursor.parity() ^ 1);
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) handover.bias[lane * kRun + i] = bias[i];
+    hopper::fence_for_copies();
+    __syncwarp();
+    if (lane == 0)
+      offer_staging(p, handover.second_block, block_start(tile, 1), shared.loaded[cursor.stage()]);
+    cursor.advance();
   }
 }
 
@@ -110,11 +133,11 @@ __device__ __forceinline__ void sum_operands(const Params& p, Shared& shared, in
   for (int turn = first_turn(); turn < p.schedule.turns(); turn += turn_stride()) {
     const Tile tile = p.schedule.tile(turn, hopper::rank_in_cluster());
 #pragma unroll 1
-    for (int step = 0; step < p.schedule.steps; ++step, cursor.advance()) {
-      const Stage& stage = shared.stages[cursor.stage];
+    for (int step = 0; step <= p.schedule.steps; ++step, cursor.advance()) {
+      const Step& stage = shared.stages[cursor.stage()].step;
       const int k = step * kStep;
-      shared.loaded[cursor.stage].wait(cursor.parity);
-      if (workspace.present()) {
+      shared.loaded[cursor.stage()].wait(cursor.parity());
+      if (shared.takes_sums && step < p.schedule.steps) {
         if (p.schedule.sums_a(tile, step)) {
           sum_slab<kType, kAMnMajor>(stage.a, shared.scaled_row_weights,
                                      workspace.a_band(tile.batch, tile.row) + k,
@@ -130,7 +153,7 @@ __device__ __forceinline__ void sum_operands(const Params& p, Shared& shared, in
         }
       }
       __syncwarp();
-      release_stage(shared, cursor.stage, lane);
+      release_stage(shared, cursor.stage(), lane);
     }
   }
 }

@@ -9,7 +9,7 @@
 namespace aegis::gpu::fused {
 
 inline constexpr int kCtaThreads = 128 + kMultipliers;
-inline constexpr int kSharedBytes = 221 * 1024;
+inline constexpr int kSharedBytes = 227 * 1024;
 
 enum class Addend : uint8_t { kNone, kRow, kMatrix };
 
@@ -24,12 +24,11 @@ struct Params {
   MappedView b;
   MappedView out;
   MappedView addend;  ///< For `Addend::kMatrix`.
+  Matrices out_view;
   Matrices addend_view;
   Addend addend_kind;
   float alpha;
   float beta;
-  int rows;
-  int cols;
   Schedule schedule;
   Workspace workspace;
   Weights row_weights;
@@ -37,6 +36,7 @@ struct Params {
 
   /// Only the drill instantiations read the rest.
   Fault fault;
+  const Fault* armed;
   Position inspected;
   Inspection* inspection;
 };

@@ -1,5 +1,6 @@
-// A CTA takes the dot products of 4 x 4 blocks at a time, which quarters the traffic from L2, and
-// scores them. The CTA that finishes last reports for the whole job.
+// A CTA takes the dot products of a patch of 8 x 8 blocks over one chunk of K. Its warps share the
+// bands through L1, which leaves an eighth of the traffic from L2, and the chunks fill the chip
+// even with few patches. A patch's last CTA scores it, and the job's last CTA reports.
 #include "backend/cuda/matmul/judge.h"
 
 #include <new>
@@ -10,9 +11,13 @@
 namespace aegis::gpu {
 namespace {
 
-constexpr int kPatchSide = 4;
-constexpr int kPatchBlocks = kPatchSide * kPatchSide;
-static_assert(2 * kPatchBlocks == kWarp, "a lane ends up with one value or one energy");
+/// A team of two warps takes a quarter of the patch.
+constexpr int kQuarterSide = 4;
+constexpr int kQuarterBlocks = kQuarterSide * kQuarterSide;
+constexpr int kPatchSide = 2 * kQuarterSide;
+constexpr int kTeam = kThreads / 4;
+static_assert(2 * kQuarterBlocks == kWarp, "a lane ends up with one value or one energy");
+static_assert(kTeam == 2 * kWarp);
 
 struct JudgeParams {
   Ticket ticket;
@@ -20,10 +25,11 @@ struct JudgeParams {
   Position origin;
   Workspace workspace;
   Outbox outbox;
-  int64_t patch_rows;
-  int64_t patch_cols;
-  int64_t first_patch;
-  int64_t end_patch;
+  /// No device has the memory for a workspace of 2^32 chunks of patches.
+  uint32_t patch_rows;
+  uint32_t patch_cols;
+  uint32_t first_patch;
+  uint32_t end_patch;
   Position inspected;  ///< In the panel.
   Inspection* inspection;
 };
@@ -43,34 +49,55 @@ struct JudgeShared {
   alignas(Report) std::byte report[sizeof(Report)];
 };
 
-__device__ __forceinline__ void score_patch(const JudgeParams& p, int64_t patch,
-                                            JudgeShared& shared) {
-  const Workspace& workspace = p.workspace;
-  const int64_t batch = patch / (p.patch_rows * p.patch_cols);
-  const int64_t first_row = patch / p.patch_cols % p.patch_rows * kPatchSide;
-  const int64_t first_col = patch % p.patch_cols * kPatchSide;
-  const int rows = least(kPatchSide, workspace.block_rows - first_row);
-  const int cols = least(kPatchSide, workspace.block_cols - first_col);
-  const auto* a_bands = reinterpret_cast<const double2*>(workspace.a_band(batch, first_row));
-  const auto* b_bands = reinterpret_cast<const double2*>(workspace.b_band(batch, first_col));
-  const int64_t pairs = workspace.depth / 2;
+/// True in the last of `ctas` to get here, which then sees what all the others wrote.
+__device__ __forceinline__ bool finishes_last(uint32_t& finished, int64_t ctas) {
+  __syncthreads();
+  if (ctas == 1) return true;
+  bool last = false;
+  if (threadIdx.x == 0) {
+    __threadfence();
+    last = atomicAdd(&finished, 1U) == ctas - 1;
+    __threadfence();
+  }
+  return __syncthreads_or(last) != 0;
+}
 
-  double sums[2 * kPatchBlocks] = {};  // Each block's value, then its energy.
+/// The first block of a quarter of a patch, counted in blocks.
+__device__ __forceinline__ Position corner_of(const JudgeParams& p, uint32_t patch, int quarter) {
+  return {patch / (p.patch_rows * p.patch_cols),
+          patch / p.patch_cols % p.patch_rows * kPatchSide + quarter / 2 * kQuarterSide,
+          patch % p.patch_cols * kPatchSide + quarter % 2 * kQuarterSide};
+}
+
+/// Leaves each warp's totals in shared memory.
+__device__ __forceinline__ void multiply_bands(const Workspace& workspace, Position corner,
+                                               uint32_t chunk, JudgeShared& shared) {
+  const int rows = least(kQuarterSide, workspace.block_rows - corner.row);
+  const int cols = least(kQuarterSide, workspace.block_cols - corner.col);
+  const int64_t k = chunk * Workspace::kChunk;
+  const auto* a_bands =
+      reinterpret_cast<const double2*>(workspace.a_band(corner.batch, corner.row) + k);
+  const auto* b_bands =
+      reinterpret_cast<const double2*>(workspace.b_band(corner.batch, corner.col) + k);
+  const int64_t pitch = workspace.depth / 2;
+  const int pairs = rows > 0 && cols > 0 ? least(Workspace::kChunk, workspace.depth - k) / 2 : 0;
+
+  double sums[2 * kQuarterBlocks] = {};  // Each block's value, then its energy.
 #pragma unroll 1
-  for (int64_t pair = threadIdx.x; pair < pairs; pair += kThreads) {
-    double2 a[kPatchSide];
-    double2 b[kPatchSide];
+  for (int pair = threadIdx.x % kTeam; pair < pairs; pair += kTeam) {
+    double2 a[kQuarterSide];
+    double2 b[kQuarterSide];
 #pragma unroll
-    for (int i = 0; i < kPatchSide; ++i) {
-      a[i] = i < rows ? a_bands[i * pairs + pair] : double2{};
-      b[i] = i < cols ? b_bands[i * pairs + pair] : double2{};
+    for (int i = 0; i < kQuarterSide; ++i) {
+      a[i] = i < rows ? a_bands[i * pitch + pair] : double2{};
+      b[i] = i < cols ? b_bands[i * pitch + pair] : double2{};
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
-      for (int i = 0; i < kPatchBlocks; ++i) {
-        const double left = half == 0 ? a[i / kPatchSide].x : a[i / kPatchSide].y;
-        const double right = half == 0 ? b[i % kPatchSide].x : b[i % kPatchSide].y;
+      for (int i = 0; i < kQuarterBlocks; ++i) {
+        const double left = half == 0 ? a[i / kQuarterSide].x : a[i / kQuarterSide].y;
+        const double right = half == 0 ? b[i % kQuarterSide].x : b[i % kQuarterSide].y;
         const double term = left * right;
         sums[2 * i] += term;
         sums[2 * i + 1] = fma(term, term, sums[2 * i + 1]);
@@ -80,35 +107,54 @@ __device__ __forceinline__ void score_patch(const JudgeParams& p, int64_t patch,
   const int lane = threadIdx.x % kWarp;
   fold_lanes<kWarp / 2, 1, kWarp>(sums, lane);
   shared.totals[threadIdx.x / kWarp][lane] = sums[0];
-  __syncthreads();
-
-  const int row = threadIdx.x / kPatchSide;
-  const int col = threadIdx.x % kPatchSide;
-  if (row < rows && col < cols) {
-    Sum product;
-    for (const auto& totals : shared.totals) {
-      product.value += totals[2 * threadIdx.x];
-      product.energy += totals[2 * threadIdx.x + 1];
-    }
-    BlockRecord& record = workspace.record(batch, first_row + row, first_col + col);
-    record.sums.product = product;
-    const double result = score(record.sums, p.ticket.tolerance);
-    record.score = result;
-    if (result > 1) atomicAdd(&workspace.counters->flagged_blocks, 1U);
-    if (result == kNotJudged) atomicAdd(&workspace.counters->unjudged_blocks, 1ULL);
-  }
-  __syncthreads();
 }
 
-/// True in the one CTA that finishes last, which then sees what all the others wrote.
-__device__ __forceinline__ bool finishes_last(JudgeCounters& counters) {
-  bool last = false;
-  if (threadIdx.x == 0) {
-    __threadfence();
-    last = atomicAdd(&counters.finished_ctas, 1U) == gridDim.x - 1;
-    __threadfence();
+/// The chunks are added in order, so the bits do not depend on which CTA finishes last.
+__device__ __forceinline__ void score_block(const JudgeParams& p, const Sum* chunk_sums,
+                                            BlockRecord& record) {
+  const Workspace& workspace = p.workspace;
+  Sum product;
+#pragma unroll 4
+  for (int64_t chunk = 0; chunk < workspace.chunks(); ++chunk) {
+    product.value += chunk_sums[chunk].value;
+    product.energy += chunk_sums[chunk].energy;
   }
-  return __syncthreads_or(last) != 0;
+  record.sums.product = product;
+  Tolerance tolerance = p.ticket.tolerance;
+  if (workspace.draw != nullptr) tolerance.widen(workspace.draw->widening);
+  const double result = score(record.sums, tolerance, record.store_differs);
+  record.score = result;
+  if (result > 1) atomicAdd(&workspace.counters->flagged_blocks, 1U);
+  if (result == kNotJudged) atomicAdd(&workspace.counters->unjudged_blocks, 1ULL);
+}
+
+/// Says whether this chunk completed the patch.
+__device__ __forceinline__ bool take_chunk(const JudgeParams& p, uint32_t patch, uint32_t chunk,
+                                           JudgeShared& shared) {
+  const Workspace& workspace = p.workspace;
+  const int team = threadIdx.x / kTeam;
+  const Position corner = corner_of(p, patch, team);
+  multiply_bands(workspace, corner, chunk, shared);
+  __syncthreads();
+
+  const int block = threadIdx.x % kTeam;
+  const int64_t row = corner.row + block / kQuarterSide;
+  const int64_t col = corner.col + block % kQuarterSide;
+  const bool has_block =
+      block < kQuarterBlocks && row < workspace.block_rows && col < workspace.block_cols;
+  const int64_t index =
+      has_block ? &workspace.record(corner.batch, row, col) - workspace.records : 0;
+  Sum* chunk_sums = workspace.chunk_sums + index * workspace.chunks();
+  if (has_block) {
+    const auto total = [&](int i) {
+      return shared.totals[2 * team][i] + shared.totals[2 * team + 1][i];
+    };
+    chunk_sums[chunk] = {total(2 * block), total(2 * block + 1)};
+  }
+  // Thread 0 does the counting, and has the patch's first block.
+  if (!finishes_last(workspace.records[index].finished_chunks, workspace.chunks())) return false;
+  if (has_block) score_block(p, chunk_sums, workspace.records[index]);
+  return true;
 }
 
 /// For thread 0, the first of the blocks with the highest score.
@@ -143,11 +189,13 @@ __device__ __forceinline__ void post_worst_block(const JudgeParams& p, JudgeShar
     const Position at = p.operands.out.block_position(index);
     Flag& flag = report.flag;
     memcpy(&flag.ticket, &p.ticket, sizeof(Ticket));
+    if (p.workspace.draw != nullptr) flag.ticket.take(*p.workspace.draw);
     flag.block = {p.origin.batch + at.batch, p.origin.row + at.row, p.origin.col + at.col};
     flag.sums = record.sums;
     flag.score = record.score;
     flag.flagged_blocks = p.workspace.counters->flagged_blocks;
     flag.sm = record.sm;
+    flag.store_differs = record.store_differs;
     report.block = block_of(p.operands, at);
     new (&report.packed) PackedBlock(report.block, nullptr);
     report.claim = p.outbox.claim(SensorId::kMatmul, report.packed.bytes);
@@ -175,6 +223,7 @@ __device__ __forceinline__ void post_worst_block(const JudgeParams& p, JudgeShar
 
 __device__ __forceinline__ void inspect(const JudgeParams& p) {
   const Position at = p.inspected;
+  __syncthreads();
   if (threadIdx.x == 0) {
     const BlockRecord& record = p.workspace.record(at.batch, at.row / kBlock, at.col / kBlock);
     p.inspection->sums = record.sums;
@@ -193,24 +242,36 @@ __device__ __forceinline__ void inspect(const JudgeParams& p) {
 
 __global__ __launch_bounds__(kThreads, 2) void judge_kernel(const __grid_constant__ JudgeParams p) {
   __shared__ JudgeShared shared;
-  for (int64_t patch = p.first_patch + blockIdx.x; patch < p.end_patch; patch += gridDim.x) {
-    score_patch(p, patch, shared);
+  await_previous_kernel();
+  Draw* draw = p.workspace.draw;
+  if (!is_drawn(draw)) {
+    if (thread_in_grid() == 0) draw->stop_clock();
+    return;
   }
-  if (p.inspection != nullptr) return inspect(p);
+  const auto chunks = static_cast<uint32_t>(p.workspace.chunks());
+  for (uint32_t item = p.first_patch * chunks + blockIdx.x; item < p.end_patch * chunks;
+       item += gridDim.x) {
+    if (take_chunk(p, item / chunks, item % chunks, shared) && p.inspection != nullptr) inspect(p);
+  }
+  if (p.inspection != nullptr) return;
 
   JudgeCounters& counters = *p.workspace.counters;
-  if (!finishes_last(counters)) return;
+  if (!finishes_last(counters.finished_ctas, gridDim.x)) return;
+  if (threadIdx.x == 0 && draw != nullptr) draw->stop_clock();
   if (threadIdx.x == 0 && counters.unjudged_blocks != 0) {
     p.outbox.count(SensorId::kMatmul, Tally::kNonFinite, counters.unjudged_blocks);
   }
   if (counters.flagged_blocks != 0) post_worst_block(p, shared);
 }
 
+const KernelLoader kLoader([] { preload(judge_kernel); });
+
 }  // namespace
 
-void load_judge_kernel() { preload(judge_kernel); }
+bool judge_can_start_early() { return preload(judge_kernel).ptxVersion >= kHopper; }
 
-void launch_judge(const Job& job, const Workspace& workspace, const Outbox& outbox, Stream stream) {
+void launch_judge(const Job& job, const Workspace& workspace, const Outbox& outbox,
+                  bool starts_early, Stream stream) {
   JudgeParams p{};
   p.ticket = job.ticket;
   p.operands = job.operands;
@@ -229,7 +290,9 @@ void launch_judge(const Job& job, const Workspace& workspace, const Outbox& outb
     p.first_patch = (at.batch * p.patch_rows + at.row / kSpan) * p.patch_cols + at.col / kSpan;
     p.end_patch = p.first_patch + 1;
   }
-  launch(judge_kernel, p.end_patch - p.first_patch, stream, p);
+  const int64_t items = (p.end_patch - p.first_patch) * workspace.chunks();
+  const int64_t most = job.draw != nullptr ? kEnoughCapturedCtas : kEnoughCtas;
+  launch_grid(judge_kernel, least(items, most), stream, p, starts_early);
 }
 
 }  // namespace aegis::gpu

@@ -5,9 +5,11 @@
 
 namespace aegis::gpu {
 
-void load_judge_kernel();
+/// False if it was built only for an older architecture.
+bool judge_can_start_early();
 
 /// Completes each block's sums from the workspace, and then judges or inspects.
-void launch_judge(const Job& job, const Workspace& workspace, const Outbox& outbox, Stream stream);
+void launch_judge(const Job& job, const Workspace& workspace, const Outbox& outbox,
+                  bool starts_early, Stream stream);
 
 }  // namespace aegis::gpu

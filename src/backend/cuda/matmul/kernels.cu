@@ -5,21 +5,22 @@
 //   fused  fused kernel, judge
 #include "sensors/matmul/kernels.h"
 
+#include <mutex>
 #include <optional>
 #include <stdexcept>
+#include <vector>
 
 #include "backend/cuda/elementwise.h"
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/matmul/fused.h"
 #include "backend/cuda/matmul/judge.h"
 #include "backend/cuda/matmul/passes.h"
+#include "backend/cuda/memory.h"
 #include "backend/cuda/runs.cuh"
 
 namespace aegis {
 namespace gpu {
 namespace {
-
-constexpr int kHopper = 90;
 
 struct SynthesizeParams {
   Matrices target;
@@ -35,6 +36,8 @@ __global__ void synthesize_kernel(const __grid_constant__ SynthesizeParams p) {
     store_value(p.target.address(at), p.target.dtype, synthetic_value(p.target, p.role, at));
   }
 }
+
+const KernelLoader kLoader([] { preload(synthesize_kernel); });
 
 /// Whether the wide and fused routes have kernels for these types.
 bool all_one_narrow_type(const Operands& operands) {
@@ -60,9 +63,7 @@ class CudaMatmulKernels final : public MatmulKernels {
   CudaMatmulKernels(Backend& backend, Host& host, const MatmulKernel& own)
       : backend_(backend), host_(host), own_(own), context_(backend.device().index) {
     const RelaxedScope scope(context_);
-    preload(synthesize_kernel);
-    load_pass_kernel();
-    load_judge_kernel();
+    judge_starts_early_ = judge_can_start_early();
     if (backend.identity().compute_capability == kHopper) fused_.emplace();
   }
 
@@ -112,6 +113,8 @@ class CudaMatmulKernels final : public MatmulKernels {
     if (job.goal != Job::Goal::kCompute) {
       scratch = host_.allocate(backend_.device(), Workspace::bytes(job.operands));
       workspace = Workspace(job.operands, scratch.get());
+      workspace.draw = job.draw;
+      if (job.draw != nullptr) workspace.all_weights = all_weights();
     }
 
     const ContextScope scope(context_);
@@ -122,7 +125,9 @@ class CudaMatmulKernels final : public MatmulKernels {
     } else if (workspace.present()) {
       launch_pass(job, false, workspace, stream);
     }
-    if (workspace.present()) launch_judge(job, workspace, backend_.outbox(), stream);
+    if (!workspace.present()) return;
+    launch_judge(job, workspace, backend_.outbox(), judge_starts_early_ && may_start_early(job),
+                 stream);
   }
 
   void synthesize(const Matrices& target, Role role, Stream stream) override {
@@ -137,14 +142,27 @@ class CudaMatmulKernels final : public MatmulKernels {
   }
 
  private:
+  /// In device memory that is never freed, since a graph may outlive us.
+  const Weights* all_weights() {
+    std::call_once(weights_once_, [&] {
+      std::vector<Weights> all;
+      for (uint32_t draw = 0; draw < kWeightDraws; ++draw) all.push_back(weights_for(draw));
+      Memory memory(context_);
+      memory.keep_forever();
+      all_weights_ =
+          reinterpret_cast<Weights*>(memory.on_device(all.size() * sizeof(Weights), all.data()));
+    });
+    return all_weights_;
+  }
+
   /// Faults are separate launches, so a drill takes its sums with the very same kernel.
   static void round_accumulators(const Job& job, const Workspace& workspace, Stream stream) {
     if (job.fault.stage == Fault::Stage::kAccumulator) {
-      launch_spoil(job.operands.accumulator, job.origin, job.fault, stream);
+      launch_spoil(job.operands.accumulator, job.origin, job.fault, stream, job.armed);
     }
     if (job.fault.stage != Fault::Stage::kStore) return launch_pass(job, true, workspace, stream);
     launch_pass(job, true, {}, stream);
-    launch_spoil(job.operands.out, job.origin, job.fault, stream);
+    launch_spoil(job.operands.out, job.origin, job.fault, stream, job.armed);
     if (workspace.present()) launch_pass(job, false, workspace, stream);
   }
 
@@ -153,6 +171,9 @@ class CudaMatmulKernels final : public MatmulKernels {
   const MatmulKernel& own_;
   Context context_;
   std::optional<FusedMatmul> fused_;
+  bool judge_starts_early_ = false;
+  std::once_flag weights_once_;
+  const Weights* all_weights_ = nullptr;
 };
 
 }  // namespace

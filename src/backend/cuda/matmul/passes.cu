@@ -21,7 +21,7 @@ struct PassParams {
   bool round;
   int64_t out_items;
   int64_t a_items;
-  int64_t first_item;
+  int64_t items;
   Weights row_weights;
   Weights col_weights;
 };
@@ -151,15 +151,15 @@ __device__ __forceinline__ Sum block_share(Matrices block, const PassShared& sha
   });
 }
 
-/// The share of the accumulators' sum. On the way, rounds them if the pass is to.
+/// The share of the accumulators' sum. On the way, rounds them, takes the fingerprint of that from
+/// `print`, and stores it if the pass is to.
 template <DType kType>
 __device__ __forceinline__ Sum accumulator_share(const PassParams& p, Position at,
-                                                 const PassShared& shared) {
+                                                 const PassShared& shared, uint32_t& print) {
   constexpr DType kWide = DType::kFloat32;
   const Strip<kType> out = strip_of<kType>(p.operands.out.block(at));
   const Strip<kType> addends = strip_of<kType>(p.operands.addend.block(at));
   const auto round = [&](int line, const Run<kWide>& accumulators) {
-    if (!p.round) return;
     float values[kRun];
     if (p.operands.addend.present()) {
       const Run<kType> addend = addends.load(line);
@@ -174,64 +174,97 @@ __device__ __forceinline__ Sum accumulator_share(const PassParams& p, Position a
     Run<kType> rounded;
 #pragma unroll
     for (int j = 0; j < kRun; j += 2) rounded.words[j / 2] = pack<kType>(values[j], values[j + 1]);
-    out.store(line, rounded);
+    print -= print_of(out.clipped(line, rounded), shared.row_weights[first_row() + line * kSide]);
+    if (p.round) out.store(line, rounded);
   };
   return guarded_sum<kWide, kLines, lines_ahead(kWide)>(
       strip_of<kWide>(p.operands.accumulator.block(at)),
       weights_of(shared.row_weights, shared.col_weights), round);
 }
 
-__device__ __forceinline__ void pass_block(const PassParams& p, int64_t item, PassShared& shared) {
+template <DType kType>
+__device__ __forceinline__ void pass_wide_block(const PassParams& p, Position at,
+                                                BlockRecord* record, PassShared& shared) {
+  uint32_t print = 0;
+  const Sum share = accumulator_share<kType>(p, at, shared, print);
+  if (record == nullptr) return;
+  record_sum(share, record->sums.accumulator, shared);
+  // The output is read back, from the cache, so that its sum is of what memory really holds.
+  record_sum(
+      printed_sum<kType, kLines, kLines>(strip_of<kType>(p.operands.out.block(at)),
+                                         weights_of(shared.row_weights, shared.col_weights), print),
+      record->sums.stored, shared);
+  if (print != 0) record->store_differs = true;
+}
+
+__device__ __forceinline__ void pass_block(const PassParams& p, int64_t item, bool sums,
+                                           PassShared& shared) {
   const Operands& operands = p.operands;
   const Position at = operands.out.block_position(item);
-  Sum share;
-  if (operands.accumulator.present()) {
-    share = operands.out.dtype == DType::kBFloat16
-                ? accumulator_share<DType::kBFloat16>(p, at, shared)
-                : accumulator_share<DType::kFloat16>(p, at, shared);
+  BlockRecord* record = sums ? &p.workspace.records[item] : nullptr;
+  if (sums && threadIdx.x == 0) *record = {{}, 0, -1, false, 0};
+  const bool wide = operands.accumulator.present();
+  if (wide && operands.out.dtype == DType::kBFloat16) {
+    pass_wide_block<DType::kBFloat16>(p, at, record, shared);
+  } else if (wide) {
+    pass_wide_block<DType::kFloat16>(p, at, record, shared);
   }
-  if (!p.workspace.present()) return;
-
-  BlockRecord& record = p.workspace.records[item];
-  if (threadIdx.x == 0) record = {{}, 0, -1};
-  if (operands.accumulator.present()) record_sum(share, record.sums.accumulator, shared);
-  // The output is read back, from the cache, so that its sum is of what memory really holds.
+  if (!sums) return;
 #pragma unroll 1
-  for (int part = 0; part < (operands.addend.present() ? 2 : 1); ++part) {
+  for (int part = wide ? 1 : 0; part < (operands.addend.present() ? 2 : 1); ++part) {
     const Matrices& view = part == 0 ? operands.out : operands.addend;
     record_sum(block_share(view.block(at), shared),
-               part == 0 ? record.sums.stored : record.sums.addend, shared);
+               part == 0 ? record->sums.stored : record->sums.addend, shared);
   }
+}
+
+__device__ __forceinline__ void pass_operand(const PassParams& p, int64_t item,
+                                             PassShared& shared) {
+  const bool left = item < p.a_items;
+  sum_operand(left ? p.operands.a : p.b_transposed, item - (left ? 0 : p.a_items),
+              left ? shared.row_weights : shared.col_weights,
+              left ? p.workspace.a_sums : p.workspace.b_sums, p, shared);
+  __syncthreads();
 }
 
 __global__ __launch_bounds__(kThreads, 2) void pass_kernel(const __grid_constant__ PassParams p) {
   __shared__ PassShared shared;
+  const Workspace& workspace = p.workspace;
+  const bool sums = workspace.wanted();
+  if (thread_in_grid() == 0 && workspace.draw != nullptr) workspace.draw->restart_clock();
+  if (!sums && !p.round) return;
+  admit_next_kernel();
   // Parameters are read one address at a time, so the weights move to shared memory, four at once.
   if (threadIdx.x < 2 * kWarp) {
     const bool rows = threadIdx.x < kWarp;
-    const Weights& weights = rows ? p.row_weights : p.col_weights;
+    const Weights& weights =
+        rows ? workspace.row_weights(p.row_weights) : workspace.col_weights(p.col_weights);
     reinterpret_cast<float4*>(rows ? shared.row_weights : shared.col_weights)[threadIdx.x % kWarp] =
         reinterpret_cast<const float4*>(weights.values)[threadIdx.x % kWarp];
   }
-  if (thread_in_grid() == 0 && p.workspace.present()) *p.workspace.counters = {};
+  if (thread_in_grid() == 0 && sums) *workspace.counters = {};
   __syncthreads();
 
   // The output comes first, while much of it is still in L2.
-  const int64_t item = p.first_item + blockIdx.x;
-  if (item < p.out_items) return pass_block(p, item, shared);
-  const bool left = item < p.out_items + p.a_items;
-  sum_operand(left ? p.operands.a : p.b_transposed, item - p.out_items - (left ? 0 : p.a_items),
-              left ? shared.row_weights : shared.col_weights,
-              left ? p.workspace.a_sums : p.workspace.b_sums, p, shared);
+#pragma unroll 1
+  for (int64_t item = blockIdx.x; item < p.items; item += gridDim.x) {
+    if (item < p.out_items) {
+      pass_block(p, item, sums, shared);
+    } else if (sums) {
+      pass_operand(p, item - p.out_items, shared);
+    }
+  }
 }
+
+const KernelLoader kLoader([] { preload(pass_kernel); });
 
 }  // namespace
 
-void load_pass_kernel() { preload(pass_kernel); }
-
 void launch_pass(const Job& job, bool round, const Workspace& workspace, Stream stream) {
   const Operands& operands = job.operands;
-  PassParams params{
+  const int64_t a_items = workspace.present() ? operands.a.blocks() : 0;
+  const int64_t b_items = workspace.present() ? operands.b.blocks() : 0;
+  const PassParams params{
       .operands = operands,
       .b_transposed = operands.b.transposed(),
       .workspace = workspace,
@@ -240,16 +273,13 @@ void launch_pass(const Job& job, bool round, const Workspace& workspace, Stream 
       .beta = static_cast<float>(job.ticket.call.beta),
       .round = round,
       .out_items = operands.out.blocks(),
-      .a_items = workspace.present() ? operands.a.blocks() : 0,
-      .first_item = 0,
+      .a_items = a_items,
+      .items = operands.out.blocks() + a_items + b_items,
       .row_weights = weights_for(job.ticket.row_weights),
       .col_weights = weights_for(job.ticket.col_weights),
   };
-  const int64_t items =
-      params.out_items + params.a_items + (workspace.present() ? operands.b.blocks() : 0);
-  for (; params.first_item < items; params.first_item += kLongestGrid) {
-    launch_grid(pass_kernel, least(items - params.first_item, kLongestGrid), stream, params);
-  }
+  const int64_t most = job.draw != nullptr ? kEnoughCapturedCtas : kLongestGrid;
+  launch_grid(pass_kernel, least(params.items, most), stream, params);
 }
 
 }  // namespace aegis::gpu

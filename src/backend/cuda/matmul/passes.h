@@ -5,8 +5,6 @@
 
 namespace aegis::gpu {
 
-void load_pass_kernel();
-
 /// With `round`, writes the output from the accumulators. With a workspace, fills it for the judge.
 void launch_pass(const Job& job, bool round, const Workspace& workspace, Stream stream);
 

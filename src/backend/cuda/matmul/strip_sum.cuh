@@ -24,6 +24,18 @@ struct StripWeights {
   const float* run;
 };
 
+/// A fingerprint of stored output is the sum, modulo 2^32, of its words times an odd factor for
+/// each row. A change within one word always shows. This gives the share of words of one row.
+__device__ __forceinline__ uint32_t print_of(uint32_t sum_of_words, float row_weight) {
+  return sum_of_words * (bits_as<uint32_t>(row_weight) >> 13 | 1);
+}
+
+template <DType kType>
+__device__ __forceinline__ uint32_t print_of(const Run<kType>& run, float row_weight) {
+  static_assert(Run<kType>::kWords == 4);
+  return print_of(run.words[0] + run.words[1] + run.words[2] + run.words[3], row_weight);
+}
+
 struct IgnoreRun {
   template <typename AnyRun>
   __device__ __forceinline__ void operator()(int /*line*/, const AnyRun& /*run*/) const {}
@@ -89,6 +101,15 @@ __device__ __forceinline__ Sum strip_sum(const Source& source, StripWeights weig
   } else {
     return sum_lines<double, kType, kLines, kAhead>(source, weights, IgnoreRun{});
   }
+}
+
+/// The same for 16-bit output, `kAhead` lines at a time. Adds their fingerprint to `print`.
+template <DType kType, int kLines, int kAhead, typename Source>
+__device__ __forceinline__ Sum printed_sum(const Source& source, StripWeights weights,
+                                           uint32_t& print) {
+  return guarded_sum<kType, kLines, kAhead>(source, weights, [&](int line, const Run<kType>& run) {
+    print += print_of(run, weights.lines[line * weights.line_step]);
+  });
 }
 
 __device__ __forceinline__ Sum warp_sum(Sum sum) {

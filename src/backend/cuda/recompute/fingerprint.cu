@@ -79,12 +79,14 @@ int64_t aligned_pairs(const Words& words) {
   return offsets % 16 == 0 ? words.bytes / 16 : 0;
 }
 
+const KernelLoader kLoader([] {
+  preload(fingerprint_kernel<true>);
+  preload(fingerprint_kernel<false>);
+});
+
 class CudaFingerprintKernel final : public FingerprintKernel {
  public:
   explicit CudaFingerprintKernel(int index) : context_(index), memory_(context_) {
-    const RelaxedScope scope(context_);
-    preload(fingerprint_kernel<true>);
-    preload(fingerprint_kernel<false>);
     // Freeing waits for the device, which may never finish at the end of a failed job.
     memory_.keep_forever();
     slots_ = reinterpret_cast<Slot*>(memory_.on_device(kSlots * sizeof(Slot)));

@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 #include <cstring>
+#include <stdexcept>
 #include <utility>
 
 #include "backend/cuda/driver.h"
@@ -76,11 +77,35 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
                    const std::function<void()>& thread) {
   if (const cudaError_t status = in_context()) return status;
   if (!machine.loaded_kernels.contains(kernel)) return fail(cudaErrorInvalidDeviceFunction);
-  ++machine.launches;
-  const unsigned cluster = config.numAttrs == 0 ? 1 : config.attrs[0].val.clusterDim.x;
-  run_grid(static_cast<int>(config.gridDim.x), static_cast<int>(cluster),
-           static_cast<int>(config.blockDim.x), config.dynamicSmemBytes, thread);
+  const bool clustered =
+      config.numAttrs > 0 && config.attrs[0].id == cudaLaunchAttributeClusterDimension;
+  const unsigned cluster = clustered ? config.attrs[0].val.clusterDim.x : 1;
+  const auto run = [=] {
+    ++machine.launches;
+    run_grid(static_cast<int>(config.gridDim.x), static_cast<int>(cluster),
+             static_cast<int>(config.blockDim.x), config.dynamicSmemBytes, thread);
+  };
+  if (!machine.capturing) {
+    run();
+  } else if (config.numAttrs > (clustered ? 1 : 0)) {
+    return fail(cudaErrorStreamCaptureUnsupported);
+  } else {
+    machine.captured.launches.emplace_back(run);
+  }
   return cudaSuccess;
+}
+
+Graph capture(const std::function<void()>& work) {
+  machine.capturing = true;
+  ++machine.captures;
+  work();
+  machine.capturing = false;
+  return std::exchange(machine.captured, {});
+}
+
+void Graph::replay() const {
+  for (const auto& [data, bytes] : scratch) std::memset(data, 0xFF, bytes);
+  for (const auto& run : launches) run();
 }
 
 }  // namespace aegis::emulator
@@ -157,14 +182,29 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t /*stream*/, cudaStreamCaptureStat
   return in_context();
 }
 
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
+                                     unsigned long long* id, cudaGraph_t*, const cudaGraphNode_t**,
+#if CUDART_VERSION >= 13000
+                                     const cudaGraphEdgeData**,
+#endif
+                                     size_t*) {
+  *id = machine.captures;
+  return cudaStreamIsCapturing(stream, status);
+}
+
 cudaError_t cudaMalloc(void** data, size_t bytes) { return allocate(data, bytes); }
 cudaError_t cudaHostAlloc(void** data, size_t bytes, unsigned) { return allocate(data, bytes); }
 cudaError_t cudaMallocAsync(void** data, size_t bytes, cudaStream_t) {
-  return allocate(data, bytes);
+  const cudaError_t status = allocate(data, bytes);
+  if (status == cudaSuccess && machine.capturing)
+    machine.captured.scratch.emplace_back(*data, bytes);
+  return status;
 }
 cudaError_t cudaFree(void* data) { return deallocate(data); }
 cudaError_t cudaFreeHost(void* data) { return deallocate(data); }
-cudaError_t cudaFreeAsync(void* data, cudaStream_t) { return deallocate(data); }
+cudaError_t cudaFreeAsync(void* data, cudaStream_t) {
+  return machine.capturing ? relaxed() : deallocate(data);
+}
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind,
                             cudaStream_t) {
@@ -172,12 +212,20 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   return in_context();
 }
 
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t*, unsigned) { return relaxed(); }
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) {
+  static char side_stream;
+  *stream = reinterpret_cast<cudaStream_t>(&side_stream);
+  return relaxed();
+}
 cudaError_t cudaStreamDestroy(cudaStream_t) { return relaxed(); }
-cudaError_t cudaStreamSynchronize(cudaStream_t) { return relaxed(); }
-cudaError_t cudaDeviceSynchronize() { return relaxed(); }
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  if (stream == nullptr && machine.capturing) throw std::logic_error("a wait under capture");
+  return relaxed();
+}
+cudaError_t cudaDeviceSynchronize() { return cudaStreamSynchronize(nullptr); }
 
-cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void* kernel) {
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* kernel) {
+  attributes->ptxVersion = machine.compute_capability;
   machine.loaded_kernels.insert(kernel);
   return relaxed();
 }

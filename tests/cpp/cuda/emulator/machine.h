@@ -8,6 +8,7 @@
 
 #include <functional>
 #include <set>
+#include <utility>
 #include <vector>
 
 namespace aegis::emulator {
@@ -15,6 +16,15 @@ namespace aegis::emulator {
 inline constexpr int kDevices = 2;
 /// The only device that may be used. It is not 0, so that a call on the default device shows.
 inline constexpr int kDevice = 1;
+
+struct Graph {
+  std::vector<std::function<void()>> launches;
+  /// Stream-ordered memory that was freed under capture, which stays the graph's.
+  std::vector<std::pair<void*, size_t>> scratch;
+
+  /// The scratch memory starts out as NaNs every time.
+  void replay() const;
+};
 
 struct Machine {
   int compute_capability = 90;
@@ -28,8 +38,14 @@ struct Machine {
   std::set<void*> allocations;
   std::set<const void*> loaded_kernels;
   int launches = 0;
+
+  Graph captured;
+  unsigned long long captures = 0;
 };
 extern Machine machine;
+
+/// Records what `work` enqueues, and runs none of it. Waiting for the stream meanwhile fails.
+Graph capture(const std::function<void()>& work);
 
 /// What an emulated `CUtensorMap` holds. Elements have two bytes, and boxes one matrix.
 struct TensorMap {
@@ -40,7 +56,7 @@ struct TensorMap {
   int box_rows;
 };
 
-/// Runs the grid at once. The kernel must have been loaded ahead of time.
+/// Runs the grid at once, unless it is captured. The kernel must have been loaded ahead of time.
 cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
                    const std::function<void()>& thread);
 

@@ -7,6 +7,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <numeric>
 #include <utility>
 
 #include "emulator/fibres.h"
@@ -51,6 +52,13 @@ Value __shfl_xor_sync(unsigned mask, Value value, unsigned distance) {
   return __shfl_sync(mask, value, threadIdx.x % 32 ^ distance);
 }
 
+inline unsigned __reduce_add_sync(unsigned /*mask*/, unsigned value) {
+  const uint64_t* words = aegis::emulator::exchange_in_warp(value);
+  return static_cast<unsigned>(std::accumulate(words, words + 32, uint64_t{0}));
+}
+
+inline uint4 __ldcg(const uint4* address) { return *address; }
+
 template <typename Word>
 Word atomicAdd(Word* word, Word amount) {
   return std::exchange(*word, *word + amount);
@@ -66,5 +74,5 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
                                const Params& params) {
   static_assert(sizeof(Params) <= 4096, "more than a kernel's parameters may take");
   return aegis::emulator::launch(*config, reinterpret_cast<const void*>(kernel),
-                                 [&] { kernel(params); });
+                                 [=] { kernel(params); });
 }

@@ -37,6 +37,7 @@ void load_box(const CUtensorMap& map, void* to, Barrier& barrier, int x, int y, 
 void load_box_for_pair(const CUtensorMap& map, void* to, Barrier& barrier, int x, int y, int z);
 void store_box(const CUtensorMap& map, const void* from, int x, int y, int z);
 void wait_for_stores();
+inline void wait_for_writes() { wait_for_stores(); }
 
 void store_fragments(void* row, const uint32_t (&words)[4]);
 void load_fragments(const void* row, uint32_t (&words)[4]);
