@@ -28,6 +28,11 @@ class Steps:
         self._stepped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._optimizer_ended_step = False
 
+    @property
+    def round_is_open(self) -> bool:
+        """Whether some of the optimizers have stepped, and others not yet."""
+        return bool(self._stepped)
+
     def optimizer_stepped(self, optimizer: torch.optim.Optimizer) -> None:
         if self._members and not self._stepped and optimizer not in self._members:
             # The round that has just ended turns out to have one more member.
