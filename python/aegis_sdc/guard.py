@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import sys
+from collections.abc import Iterator
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
@@ -45,7 +47,7 @@ class Guard:
         """Mark the end of a step where no `torch.optim` optimizer does."""
         self._session.steps.mark_by_hand()
 
-        def bubble(self) -> None:
+    def bubble(self) -> None:
         """Say that the device is about to be idle, so that pending replays run now, for free."""
         self._session.native.bubble()
 
@@ -54,6 +56,20 @@ class Guard:
         self._session.native.verify()
         self._session.stop_if_wrong()
         return self.findings
+
+    @contextlib.contextmanager
+    def checkpoint(self, path: str | os.PathLike[str]) -> Iterator[None]:
+        """Verify, and record what the `with` block saves at `path`, for the report to name.
+
+        The usual savers need no such call (docs/frameworks.md).
+        """
+        from aegis_sdc.pytorch.checkpoints import name_of
+
+        checkpoints = self._session.checkpoints
+        checkpoints.settle()
+        checkpoints.stop_if_wrong()
+        with checkpoints.saving(name_of(path)):
+            yield
 
     def close(self) -> None:
         """Verify and stop checking. Under `aegis-sdc run`, checking goes on."""
@@ -95,7 +111,7 @@ def protect(
     budget: str = Settings.budget,
     on_sdc: str = Settings.on_sdc,
     inject: str | None = None,
-        on_finding: str | None = None,
+    on_finding: str | None = None,
     gate: bool = Settings.gate,
     attention: str = Settings.attention,
 ) -> Guard:
@@ -104,7 +120,15 @@ def protect(
     Raises ValueError for a wrong option and OSError for an unwritable directory. Under
     `aegis-sdc run`, this returns the guard that is already in force, with the launcher's options.
     """
-    settings = Settings(os.fspath(out), str(budget), str(on_sdc), inject or "", on_finding or "", bool(gate), str(attention))
+    settings = Settings(
+        os.fspath(out),
+        str(budget),
+        str(on_sdc),
+        inject or "",
+        on_finding or "",
+        bool(gate),
+        str(attention),
+    )
     settings.to_options()
 
     # PyTorch comes first, because under `aegis-sdc run` its import starts the adapters.

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import os
 import signal
 import subprocess
@@ -12,7 +13,9 @@ from pathlib import Path
 
 import psutil
 
-from aegis_sdc import _native
+from aegis_sdc import _native, job
+from aegis_sdc._native import jobs
+from aegis_sdc.report import Report
 from aegis_sdc.settings import Settings
 
 _BOOT_FOLDER = Path(__file__).with_name("_boot")
@@ -36,12 +39,15 @@ class Job:
     def __init__(self, command: Sequence[str], settings: Settings) -> None:
         settings.to_options()
         self.out = os.path.abspath(settings.out)
-        self.attempt = _native.claim_attempt(self.out)
         self._stops = settings.on_sdc == "stop"
-        settings = dataclasses.replace(settings, out=self.out, attempt=self.attempt)
+        self.membership = job.join_as_launcher(self.out, command, stops=self._stops)
+        settings = dataclasses.replace(settings, out=self.out, attempt=self.membership.attempt)
         paths = filter(None, [str(_BOOT_FOLDER), os.environ.get("PYTHONPATH")])
         environment = (
-            os.environ | settings.to_environment() | {"PYTHONPATH": os.pathsep.join(paths)}
+            os.environ
+            | settings.to_environment()
+            | self.membership.to_environment()
+            | {"PYTHONPATH": os.pathsep.join(paths)}
         )
         if environment.pop(_HOOK_VARIABLE, None) is not None:
             # A hook has resubmitted the job, and this names the old finding's host.
@@ -68,8 +74,18 @@ class Job:
         code = self._process.returncode
         return code if code >= 0 else 128 - code
 
+    def report(self) -> Report:
+        """The job's attempts, once its other launchers' ranks have had a moment to finish."""
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while True:
+            report: Report = json.loads(jobs.read_attempts(self.out, self.membership.attempts()))
+            running = any(one["state"] == "running" for one in report["processes"])
+            if not running or time.monotonic() > deadline:
+                return report
+            time.sleep(_POLL_SECONDS)
+
     def _must_stop(self) -> bool:
-        return self._stops and _native.found_wrong_result(self.out, self.attempt)
+        return self._stops and self.membership.found_wrong_result()
 
     def _ended_within(self, seconds: float) -> bool:
         with contextlib.suppress(subprocess.TimeoutExpired):

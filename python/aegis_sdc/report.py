@@ -1,7 +1,9 @@
 """Reads a run directory, and puts a report into words."""
 
+import datetime
 import json
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +16,7 @@ _ROUTES = {
     "wide": "from fp32 accumulators",
     "own": "from the stored output",
 }
+_RANKS_NAMED = 8
 
 
 def read_report(directory: str | os.PathLike[str], attempt: int | None = None) -> Report:
@@ -50,6 +53,59 @@ def blind_spots(coverage: Mapping[str, Any]) -> str:
         "Triton and custom kernels, and replays of CUDA graphs": True,
     }
     return ", ".join(spot for spot, blind in spots.items() if blind)
+
+
+def unchecked_parts(report: Report) -> list[str]:
+    """The attempts and ranks in which nothing was checked, where something was in others."""
+    checked: dict[int, Counter[int]] = {one["attempt"]: Counter() for one in report["attempts"]}
+    for process in report["processes"]:
+        checked[process["attempt"]][process["rank"]] += process["checked"]
+    parts = []
+    for attempt, ranks in checked.items():
+        if not (idle := [rank for rank, calls in ranks.items() if not calls]) and ranks:
+            continue
+        where = f"in attempt {attempt}"
+        if len(idle) < len(ranks):
+            named = ", ".join(map(str, idle[:_RANKS_NAMED]))
+            more = ", ..." if len(idle) > _RANKS_NAMED else ""
+            where = f"on {count(len(idle), 'rank')} of attempt {attempt} ({named}{more})"
+        parts.append(f"NOTHING WAS CHECKED {where}")
+    return parts if checked_anything(report) else []
+
+
+def checked_anything(report: Report) -> bool:
+    return any(row.get("checked") for row in report["coverage"].values())
+
+
+def checkpoint(report: Report) -> str:
+    """The checkpoint to resume from. Empty if no save was recorded."""
+    doubted = any(finding["verdict"] != "unrepeatable" for finding in report["findings"])
+    if (newest := report["checkpoint"]) is None:
+        cause = "complete and from before the first finding" if doubted else "complete"
+        return f"none of the {report['checkpoints']} recorded is {cause}" * bool(
+            report["checkpoints"]
+        )
+    more = newest["files"] - len(newest["paths"])
+    return (
+        ", ".join(newest["paths"])
+        + (f" and {more:,} more" if more else "")
+        + f", saved at {utc(newest['time'])} after {count(newest['steps'], 'step')} of attempt "
+        + f"{newest['attempt']}, is the newest"
+        + (" that no finding puts in doubt" if doubted else "")
+        + (
+            ""
+            if newest["settled"]
+            else ". Not every rank has recorded its checks as settled that far"
+        )
+    )
+
+
+def utc(seconds: float) -> str:
+    try:
+        moment = datetime.datetime.fromtimestamp(seconds, datetime.timezone.utc)
+    except (ValueError, OverflowError, OSError):
+        return "an unknown time"
+    return f"{moment:%Y-%m-%d %H:%M:%S} UTC"
 
 
 def checked_share(row: Mapping[str, Any]) -> float:
@@ -90,7 +146,8 @@ def gravest_first(findings: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def summarise(report: Report, *, findings_shown: int) -> str:
     """What was checked, what was not, and what was found."""
-    lines = [_headline(report), *_coverage(report["coverage"]), *_outcome(report)]
+    lines = [_headline(report), *(f"  {part}" for part in unchecked_parts(report))]
+    lines += [*_coverage(report["coverage"]), *_outcome(report)]
     if report["blame"]["on"] != "nothing" and not report["blame"]["drill"]:
         lines.append(f"  Blame:       {report['blame']['reason']}")
     if "finding" in report["status"]:
@@ -146,11 +203,13 @@ def _listed(counts: Mapping[str, int]) -> str:
 def _headline(report: Report) -> str:
     verdicts = [finding["verdict"] for finding in report["findings"]]
     counts = {verdict: verdicts.count(verdict) for verdict in dict.fromkeys(verdicts)}
+    nothing = "NOTHING WAS CHECKED, so this run says nothing about its devices"
     if verdicts:
         drill = " (drill)" if all(finding.get("drill") for finding in report["findings"]) else ""
-        return f"aegis-sdc: found {_listed(counts)}{drill}"
-    if not any(row.get("checked") for row in report["coverage"].values()):
-        return "aegis-sdc: NOTHING WAS CHECKED, so this run says nothing about its devices"
+        blind = set(verdicts) == {"unrepeatable"} and not checked_anything(report)
+        return f"aegis-sdc: found {_listed(counts)}{drill}" + (f". {nothing}" if blind else "")
+    if not checked_anything(report):
+        return f"aegis-sdc: {nothing}"
     if report["problems"]:
         return "aegis-sdc: nothing found in what could be read, but some files could not be"
     return "aegis-sdc: nothing found in what was checked"
@@ -180,5 +239,9 @@ def _outcome(report: Report) -> Iterator[str]:
             if state in states:
                 words += f"; {count(states.count(state), 'process')} {state}"
         yield f"  Attempt {attempt['attempt']}:   {count(attempt['steps'], 'step')}, {words}"
+    if workers := report.get("unrecorded_workers"):
+        yield f"  Not counted: the checks of {count(workers, 'forked worker')} past the cap"
+    if words := checkpoint(report):
+        yield f"  Checkpoint:  {words}"
     if flags := other_flags(report):
         yield f"  Other flags: {flags}"

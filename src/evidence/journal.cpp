@@ -7,6 +7,7 @@
 #include "core/text.h"
 #include "evidence/liveness.h"
 #include "evidence/wording.h"
+#include "evidence/workers.h"
 
 namespace aegis {
 
@@ -27,7 +28,9 @@ Journal::Journal(const Options& options, Warnings& warnings)
       warnings_(warnings),
       started_(wall_seconds()),
       hook_(options.on_finding, warnings),
-      files_(options.out, options.attempt, options.rank) {}
+      files_(options.out, options.attempt, options.rank) {
+  start_counting_workers();
+}
 
 void Journal::step_ended(int64_t step) {
   const std::scoped_lock lock(mutex_);
@@ -145,6 +148,8 @@ Json Journal::state(Json counts, const Json& extra) const {
   counts.update({{"dismissed", dismissed_.load()},
                  {"unsettled", unsettled_.load()},
                  {"unlisted", unlisted_}});
+  if (const int64_t workers = surplus_workers(); workers > 0)
+    counts["unrecorded_workers"] = workers;
   Json state = identity();
   state.update({{"version", AEGIS_VERSION},
                 {"software", options_.software},
@@ -160,6 +165,7 @@ Json Journal::state(Json counts, const Json& extra) const {
 }
 
 void Journal::write_state(const Json& state) {
+  if (is_surplus_worker() && state.at("steps") == 0 && findings().empty()) return;
   const std::scoped_lock lock(files_mutex_);
   try_to_store([&] { files_.write_state(state); });
 }

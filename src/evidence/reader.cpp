@@ -4,8 +4,10 @@
 #include <fstream>
 #include <stdexcept>
 
+#include "aegis/job.h"
 #include "aegis/report.h"
 #include "core/text.h"
+#include "evidence/record_parser.h"
 #include "evidence/report.h"
 #include "evidence/run_directory.h"
 
@@ -17,14 +19,6 @@ namespace fs = std::filesystem;
 /// Far above anything that a process writes.
 constexpr uintmax_t kLargestFile = 64 << 20;
 constexpr int kMostRecords = 20000;
-constexpr int kDeepestNesting = 16;
-
-Json parse_record(const std::string& text) {
-  return Json::parse(text, [](int depth, Json::parse_event_t /*event*/, Json& /*value*/) {
-    if (depth > kDeepestNesting) throw std::runtime_error("it is nested too deeply");
-    return true;
-  });
-}
 
 /// Every file is one record per line, so a line that was cut off spoils no other.
 void read_records(const fs::path& path, Report& report, void (Report::*add)(Json)) {
@@ -63,6 +57,7 @@ void read_folder(const fs::path& folder, Report& report) {
   for (const fs::path& path : paths) {
     for (const auto& [suffix, add] : {std::pair{kStateSuffix, &Report::add_state},
                                       {kFindingsSuffix, &Report::add_finding},
+                                      {kCheckpointsSuffix, &Report::add_checkpoints},
                                       {kAcknowledgementSuffix, &Report::add_acknowledgement}}) {
       if (path.native().ends_with(suffix)) read_records(path, report, add);
     }
@@ -71,7 +66,7 @@ void read_folder(const fs::path& folder, Report& report) {
 
 }  // namespace
 
-Json load_report(const fs::path& directory, std::optional<int> attempt) {
+Json load_report(const fs::path& directory, const std::vector<int>& only) {
   // A path need not be UTF-8, and a message must be.
   const std::string name = Json::parse(to_text(directory.string()));
   std::map<int, fs::path> attempts;
@@ -86,7 +81,7 @@ Json load_report(const fs::path& directory, std::optional<int> attempt) {
   }
   Report report;
   for (const auto& [number, folder] : attempts) {
-    if (attempt && *attempt != number) continue;
+    if (!only.empty() && std::ranges::find(only, number) == only.end()) continue;
     // The marker is written after its finding, so it is read before it.
     report.add_attempt(number, found_wrong_result(directory, number));
     read_folder(folder, report);
@@ -98,7 +93,11 @@ Json load_report(const fs::path& directory, std::optional<int> attempt) {
 }
 
 std::string read_report(const fs::path& directory, std::optional<int> attempt) {
-  return to_text(load_report(directory, attempt));
+  return read_attempts(directory, attempt ? std::vector{*attempt} : std::vector<int>{});
+}
+
+std::string read_attempts(const fs::path& directory, const std::vector<int>& attempts) {
+  return to_text(load_report(directory, attempts));
 }
 
 }  // namespace aegis

@@ -2,13 +2,13 @@
 #pragma once
 
 #include <filesystem>
-#include <optional>
+#include <vector>
 
 #include "core/json.h"
 
 namespace aegis {
 
-/// `read_report`, before it is turned into text.
-Json load_report(const std::filesystem::path& directory, std::optional<int> attempt = {});
+/// `read_report`, before it is turned into text. With no attempt named, it reads them all.
+Json load_report(const std::filesystem::path& directory, const std::vector<int>& only = {});
 
 }  // namespace aegis

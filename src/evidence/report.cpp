@@ -164,6 +164,12 @@ void Report::add_acknowledgement(Json record) {
   for (const std::string& id : ids) acknowledgements_.emplace(id, record);
 }
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the reader calls all four alike.
+void Report::add_checkpoints(Json record) {
+  require_known_format(record);
+  checkpoints_.add(record);
+}
+
 void Report::add_attempt(int number, bool marked) { attempts_[number].marked = marked; }
 
 void Report::add_problem(std::string problem) {
@@ -217,7 +223,7 @@ Json Report::to_json() && {
   Json attempts = Json::array();
   for (const auto& [number, attempt] : attempts_) attempts.push_back(attempt.to_json(number));
   const Json latest = attempts.empty() ? Attempt{}.to_json(0) : attempts.back();
-  // Nodes with a launcher each, and ranks with none, are attempts that run side by side.
+  // Ranks that cannot tell that they are one job are attempts that run side by side.
   Json clean = latest["last_clean"];
   for (const Json& other : attempts) {
     const Json& limit = other["last_clean"];
@@ -234,7 +240,9 @@ Json Report::to_json() && {
   Json findings = take_findings();
   Json processes = list_processes();
   // An object copies its members when it grows, so the large ones go in last.
-  report.update({{"status", nullptr},
+  report.update({{"checkpoint", checkpoints_.newest_before(findings, attempts)},
+                 {"checkpoints", checkpoints_.count()},
+                 {"status", nullptr},
                  {"blame", nullptr},
                  {"devices", nullptr},
                  {"findings", nullptr},

@@ -6,15 +6,17 @@
 #include <vector>
 
 #include "core/json.h"
+#include "evidence/checkpoints.h"
 
 namespace aegis {
 
 class Report {
  public:
-  /// These three throw, and change nothing, if the record is malformed or of a newer format.
+  /// These four throw, and change nothing, if the record is malformed or of a newer format.
   void add_state(Json state);
   void add_finding(Json finding);
   void add_acknowledgement(Json record);
+  void add_checkpoints(Json record);
   /// `marked` is whether its folder says that a wrong result was found.
   void add_attempt(int number, bool marked);
   void add_problem(std::string problem);
@@ -51,6 +53,7 @@ class Report {
       {"dismissed", 0}, {"unsettled", 0}, {"unlisted", 0}, {"coverage", Json::object()}};
   std::vector<Json> findings_;
   std::vector<Json> processes_;
+  Checkpoints checkpoints_;
   /// By the id of the finding.
   std::map<std::string, Json> acknowledgements_;
   std::map<std::string, int64_t> warnings_;

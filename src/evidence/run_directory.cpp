@@ -9,6 +9,7 @@
 
 #include "aegis/report.h"
 #include "core/text.h"
+#include "evidence/writers.h"
 
 namespace aegis {
 namespace {
@@ -18,11 +19,6 @@ namespace fs = std::filesystem;
 constexpr std::string_view kAttemptPrefix = "attempt-";
 /// Room for the first findings, in case the disk fills up later.
 constexpr off_t kReservedBytes = 32 << 10;
-
-[[noreturn]] void refuse(const fs::path& directory, std::error_code cause) {
-  throw std::system_error(cause,
-                          concat("cannot write to the run directory '", directory.string(), "'"));
-}
 
 std::string host_name() {
   // A container's own name does not say which node to drain.
@@ -35,13 +31,17 @@ std::string host_name() {
   return name;
 }
 
-/// Containers repeat host names and process ids, so file names are random.
+}  // namespace
+
+void refuse_directory(const fs::path& directory, std::error_code cause) {
+  throw std::system_error(cause,
+                          concat("cannot write to the run directory '", directory.string(), "'"));
+}
+
 std::string random_name() {
   std::random_device entropy;
   return concat(std::hex, std::setw(8), std::setfill('0'), entropy());
 }
-
-}  // namespace
 
 fs::path attempt_folder(int attempt) { return concat(kAttemptPrefix, attempt); }
 
@@ -64,7 +64,7 @@ int claim_attempt(const fs::path& directory) {
     while (!fs::create_directory(directory / attempt_folder(attempt))) ++attempt;
     return attempt;
   } catch (const fs::filesystem_error& error) {
-    refuse(directory, error.code());
+    refuse_directory(directory, error.code());
   }
 }
 
@@ -77,7 +77,7 @@ void write_acknowledgement(const fs::path& directory, const Json& record) {
   const fs::path folder = directory / kAcknowledgedFolder;
   std::error_code error;
   fs::create_directory(folder, error);
-  if (error) refuse(directory, error);
+  if (error) refuse_directory(directory, error);
   replace_file(folder / concat(random_name(), kAcknowledgementSuffix), to_text(record));
 }
 
@@ -88,8 +88,9 @@ ProcessFiles::ProcessFiles(const fs::path& directory, std::optional<int> attempt
   const fs::path folder = directory_ / attempt_folder(attempt_);
   std::error_code error;
   fs::create_directories(folder, error);
-  if (error) refuse(directory, error);
-  if (access(folder.c_str(), W_OK) != 0) refuse(directory, {errno, std::generic_category()});
+  if (error) refuse_directory(directory, error);
+  if (access(folder.c_str(), W_OK) != 0)
+    refuse_directory(directory, {errno, std::generic_category()});
   name_ = concat("rank", rank, "-", random_name());
 }
 

@@ -85,6 +85,12 @@ Records select(const Json& records, Keep keep) {
   return kept;
 }
 
+std::string name_checkpoint(const Json& checkpoint) {
+  if (checkpoint.is_null()) return "";
+  return concat(" The newest from before the finding is ",
+                checkpoint.at("paths").front().get<std::string>(), ".");
+}
+
 /// `findings` are in order, so the first one says how far to roll back.
 Json status_of_findings(const Json& report, const Records& findings) {
   const auto on_hardware = std::ranges::find_if(
@@ -105,13 +111,14 @@ Json status_of_findings(const Json& report, const Records& findings) {
              findings.size() > 1 ? concat(", and ", findings.size() - 1, " more") : "",
              state == State::kSoftware ? "; other devices fail there too" : "",
              "; last clean: ", describe_moment(clean));
-  Json result = status(state, summary, advise(named, clean));
+  Json result =
+      status(state, summary, advise(named, clean) + name_checkpoint(report.at("checkpoint")));
   result["finding"] = named.at("id");
   return result;
 }
 
-/// The processes of the latest attempt, and those that ran beside it: ranks that call `protect()`
-/// with no launcher each claim an attempt.
+/// The processes of the latest attempt, and those that ran beside it: ranks that cannot tell that
+/// they are one job each claim an attempt.
 Records latest_job(Records processes, int64_t attempt) {
   double started = INFINITY;
   for (const Json* process : processes) {

@@ -20,11 +20,17 @@ _FOLDER = os.path.dirname(os.path.abspath(__file__))
 
 def _protect() -> None:
     try:
+        import contextlib
+
         from aegis_sdc.pytorch import runtime, session
         from aegis_sdc.settings import Settings
 
-        session.start_on_first_use(Settings.from_environment())
+        settings = Settings.from_environment()
+        session.start_on_first_use(settings)
         runtime.launched = True
+        # A worker takes its seat before it can fail, so that its restart finds the seat taken.
+        with contextlib.suppress(OSError):
+            session.join_job(settings)
     except Exception as error:
         sys.stderr.write(
             f"aegis-sdc: warning: NOTHING IS BEING CHECKED in {sys.executable}: {error}\n"

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from aegis_sdc.cli.errors import refuse
-from aegis_sdc.report import read_report, read_runs, summarise
+from aegis_sdc.report import read_runs, summarise
 from aegis_sdc.settings import Settings
 
 #: Options after the first word of the command are the command's own.
@@ -96,8 +96,11 @@ def run(
     except (ValueError, OSError) as error:
         return refuse(error)
     code = job.wait(refresh)
+    if not job.membership.founded:
+        # Another launcher of this job prints the summary for all.
+        return code
     try:
-        summary = summarise(read_report(job.out, job.attempt), findings_shown=1)
+        summary = summarise(job.report(), findings_shown=1)
     except RuntimeError as error:
         summary = f"aegis-sdc: no summary: {error}"
     print(f"\n{summary}", file=sys.stderr)

@@ -1,6 +1,5 @@
 """Presents run directories as one HTML page, with no script and nothing to fetch."""
 
-import datetime
 import functools
 import json
 import os
@@ -43,7 +42,9 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(utc=_utc, plain=_plain, number="{:,.0f}".format, count=words.count)
+    environment.filters.update(
+        utc=words.utc, plain=_plain, number="{:,.0f}".format, count=words.count
+    )
     return environment.get_template("page.html.jinja")
 
 
@@ -69,14 +70,6 @@ def _headline(runs: Report) -> str:
     if any(device["drills"] for device in runs["devices"]):
         return "A drill: the injected fault was caught"
     return "Nothing found in what was checked"
-
-
-def _utc(seconds: float) -> str:
-    try:
-        moment = datetime.datetime.fromtimestamp(seconds, datetime.timezone.utc)
-    except (ValueError, OverflowError, OSError):
-        return "an unknown time"
-    return f"{moment:%Y-%m-%d %H:%M:%S} UTC"
 
 
 def _plain(value: object) -> str:

@@ -12,23 +12,21 @@ from typing import Any
 
 import torch
 
-from aegis_sdc import _native
+from aegis_sdc import _native, job, seats
 from aegis_sdc.guard import WrongResult
-from aegis_sdc.pytorch import runtime, sensors, steps
+from aegis_sdc.pytorch import bubbles, runtime, savers, sensors, steps
+from aegis_sdc.pytorch.checkpoints import Checkpoints
 from aegis_sdc.pytorch.layers import FORWARD, Layers
 from aegis_sdc.pytorch.mode import read_mode
 from aegis_sdc.settings import Settings
-
-_RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
 
 _lock = threading.RLock()
 
 
 class Session:
     def __init__(self, settings: Settings) -> None:
-        out = os.path.abspath(settings.out)
-        attempt = _native.claim_attempt(out) if settings.attempt is None else settings.attempt
-        self.settings = dataclasses.replace(settings, out=out, attempt=attempt)
+        self.job = join_job(settings)
+        self.settings = dataclasses.replace(settings, out=self.job.out, attempt=self.job.attempt)
         options = self.settings.to_options()
         options.rank = _rank()
         options.software = {
@@ -39,6 +37,7 @@ class Session:
         self.native = _native.Guard(options, read_mode)
         self.layers = Layers(self.native)
         self.steps = steps.Steps(self._end_step)
+        self.checkpoints = Checkpoints(self, options.rank)
         self.sensors: dict[str, Any] = {
             name: module.attach(self) for name, module in sensors.modules().items()
         }
@@ -57,11 +56,18 @@ class Session:
     def close(self) -> None:
         if runtime.active is self:
             runtime.active = None
+            self.job.leave()
         self.native.close()
 
     def _end_step(self) -> None:
+        self.checkpoints.trainer = threading.get_ident()
         self.native.step()
         self.stop_if_wrong()
+
+
+def join_job(settings: Settings) -> job.Membership:
+    out = os.path.abspath(settings.out)
+    return job.join(out, settings.attempt, stops=settings.on_sdc == "stop", rank=_rank_in_group())
 
 
 def start(settings: Settings) -> Session:
@@ -91,11 +97,15 @@ def start_on_first_use(settings: Settings) -> None:
     runtime.starter = starter
 
 
-def _rank() -> int:
+def _rank_in_group() -> int | None:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return int(torch.distributed.get_rank())
-    values = (os.environ.get(name, "") for name in _RANK_VARIABLES)
-    return next((int(value) for value in values if value.isdecimal()), 0)
+    return None
+
+
+def _rank() -> int:
+    rank = _rank_in_group()
+    return (seats.rank_in_environment() or 0) if rank is None else rank
 
 
 @functools.cache
@@ -107,6 +117,8 @@ def _install() -> None:
     for module in sensors.modules().values():
         module.install()
     steps.install()
+    savers.install()
+    bubbles.install()
     atexit.register(_at_exit)
     os.register_at_fork(after_in_child=_after_fork)
 
