@@ -1,0 +1,141 @@
+"""Runs one of examples/frameworks plainly, protected, and with a fault.
+
+As a program, it takes the framework and a folder. Megatron-Core and torchtitan need one of their
+own, because they change PyTorch's settings and must be talked into using the CPU.
+"""
+
+import contextlib
+import importlib
+import json
+import os
+import sys
+import types
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import aegis_sdc
+from support import same_state
+
+EXAMPLES = Path(__file__).parents[2] / "examples/frameworks"
+FAULTY_STEP = 3
+
+
+def example(name):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(EXAMPLES)
+        return importlib.import_module(name)
+
+
+def run_three_ways(train, folder):
+    def state(name):
+        weights = train(str(folder / name)).state_dict().values()
+        local = [getattr(w, "to_local", w.detach)() for w in weights if torch.is_tensor(w)]
+        return [*local, torch.get_rng_state()]
+
+    plain = state("plain")
+    with aegis_sdc.protect(folder / "healthy", budget="full"):
+        assert same_state(plain, state("healthy-saves"))
+    drill = f"site=matmul,step={FAULTY_STEP},value=add:0.5"
+    with (
+        pytest.raises(aegis_sdc.WrongResult),
+        aegis_sdc.protect(folder / "faulty", budget="full", inject=drill),
+    ):
+        state("faulty-saves")
+
+
+def megatron():
+    """Its buffers and its random numbers are asked of CUDA by name."""
+    from megatron.core import parallel_state, tensor_parallel
+
+    module = example("megatron_core")
+    torch.cuda.current_device = lambda: "cpu"
+    tensor_parallel.model_parallel_cuda_manual_seed = lambda seed: None
+    tracker = types.SimpleNamespace(fork=contextlib.nullcontext)
+    tensor_parallel.get_cuda_rng_tracker = lambda: tracker
+    parallel_state.initialize_model_parallel()
+    return module.train
+
+
+class HostAsDevice:
+    """What torchtitan asks of `torch.cuda`, mostly for its memory statistics."""
+
+    def get_device_name(self, _device):
+        return "cpu"
+
+    def get_device_properties(self, _device):
+        return types.SimpleNamespace(total_memory=1)
+
+    def memory_stats(self, _device):
+        return {}
+
+    def device_count(self):
+        return 1
+
+    def __getattr__(self, _name):
+        return lambda *args: None
+
+
+def causal_attention(_self, q, k, v, *, scale=None, **_options):
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    attend = torch.nn.functional.scaled_dot_product_attention
+    return attend(q, k, v, is_causal=True, scale=scale, enable_gqa=True)[0].transpose(0, 1)
+
+
+def write_text_and_tokenizer():
+    import tokenizers
+
+    words = {"<s>": 0, "</s>": 1} | {f"w{n}": n for n in range(2, 99)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "</s>"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.save("tokenizer.json")
+    Path("tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>", "eos_token": "</s>"}))
+    lines = (" ".join(f"w{2 + row * n % 97}" for n in range(40)) for row in range(200))
+    Path("text.jsonl").write_text("\n".join(json.dumps({"text": line}) for line in lines))
+
+
+def torchtitan():
+    """It has no CPU device, and none of its attention kernels trains on one."""
+    from torchtitan.tools import utils
+
+    utils.device_type, utils.device_module = "cpu", HostAsDevice()
+    utils.get_peak_flops = lambda name: 1.0
+    from torchtitan.components import data
+    from torchtitan.components.data.sources import IndexedJsonlSource
+    from torchtitan.components.data.text_datasets import TextProcessor
+    from torchtitan.distributed import utils as distributed
+    from torchtitan.models.common.attention import VarlenInnerAttention
+
+    VarlenInnerAttention.forward = causal_attention
+    distributed.set_pg_timeouts = lambda **_: None
+    torch.autograd.set_multithreading_enabled(False)
+    write_text_and_tokenizer()
+
+    def train(folder):
+        config = example("torchtitan_config").small_llama()
+        config.dump_folder, config.hf_assets_path = folder, "."
+        config.model.layers = config.model.layers[:1]
+        config.model.local_compile_regions = []
+        source = IndexedJsonlSource.Config(patterns=("text.jsonl",))
+        text = data.SingleDatasetConfig(source=source, processor=TextProcessor.Config())
+        config.dataloader.dataset = data.ConcatThenSplitPackingConfig(dataset=text)
+        trainer = config.build()
+        try:
+            trainer.train()
+        finally:
+            trainer.engine.checkpointer.maybe_wait_for_saving()
+            trainer.close()
+        return trainer.engine.model_parts[0]
+
+    return train
+
+
+if __name__ == "__main__":
+    os.chdir(sys.argv[2])
+    os.environ["LOCAL_RANK"] = "0"
+    dist.init_process_group("gloo", f"file://{Path.cwd()}/store", rank=0, world_size=1)
+    run_three_ways({"megatron": megatron, "torchtitan": torchtitan}[sys.argv[1]](), Path.cwd())
+    dist.destroy_process_group()
