@@ -50,7 +50,8 @@ def blind_spots(coverage: Mapping[str, Any]) -> str:
         "attention": "attention" not in coverage,
         f"convolutions, norms and other element-wise work{segments}": True,
         "the optimizer, collectives": "replica" not in coverage,
-        "Triton and custom kernels, and replays of CUDA graphs": True,
+        "Triton and custom kernels, flex_attention, matmuls that Inductor generates": True,
+        "and replays of CUDA graphs": True,
     }
     return ", ".join(spot for spot, blind in spots.items() if blind)
 
@@ -219,11 +220,18 @@ def _coverage(coverage: Mapping[str, Any]) -> Iterator[str]:
     for sensor, row in coverage.items():
         yield (
             f"  Checked:     {sensor}: {row['checked']:,} of {count(row['seen'], 'call')}, "
-            f"{checked_share(row):.0%} of the work" + (f" ({routes(row)})" if routes(row) else "")
+            f"{checked_share(row):.0%} of the work{_if_unsized(row)}"
+            + (f" ({routes(row)})" if routes(row) else "")
         )
         if gaps(row):
             yield f"  Not checked: {sensor}: {gaps(row)}"
     yield f"  Not seen:    {blind_spots(coverage)}"
+
+
+def _if_unsized(row: Mapping[str, Any]) -> str:
+    """Calls that we cannot look into are counted with no work."""
+    unsized = row["checked"] < row["seen"] and row["work_checked"] >= row["work_seen"]
+    return " whose size is known" if unsized else ""
 
 
 def _outcome(report: Report) -> Iterator[str]:

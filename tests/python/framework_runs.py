@@ -78,8 +78,9 @@ class HostAsDevice:
         return lambda *args: None
 
 
-def causal_attention(_self, q, k, v, *, scale=None, **_options):
-    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+def causal_attention(self, q_THK, k_THK, v_THV, *, scale=None, **kwargs):
+    """torchtitan finds each argument's sharding by its name."""
+    q, k, v = (x.transpose(0, 1)[None] for x in (q_THK, k_THK, v_THV))
     attend = torch.nn.functional.scaled_dot_product_attention
     return attend(q, k, v, is_causal=True, scale=scale, enable_gqa=True)[0].transpose(0, 1)
 
@@ -119,6 +120,8 @@ def torchtitan():
         config.dump_folder, config.hf_assets_path = folder, "."
         config.model.layers = config.model.layers[:1]
         config.model.local_compile_regions = []
+        # The CPU has no matmul from bf16 to fp32.
+        config.training.mixed_precision_param = "float32"
         source = IndexedJsonlSource.Config(patterns=("text.jsonl",))
         text = data.SingleDatasetConfig(source=source, processor=TextProcessor.Config())
         config.dataloader.dataset = data.ConcatThenSplitPackingConfig(dataset=text)

@@ -4,6 +4,7 @@ compare FOLDER        each stack plainly, protected, and with a fault on rank 1
 train STACK STEPS     with no word of aegis-sdc; prints a digest of the weights
 """
 
+import contextlib
 import hashlib
 import json
 import os
@@ -109,6 +110,17 @@ def train(stack, steps, after_step=lambda step, model: None):
     return digest.hexdigest()
 
 
+@contextlib.contextmanager
+def bubbles():
+    """Lists the calls of the library's `bubble`, and lets them through."""
+    from aegis_sdc._native import Guard
+
+    calls, original = [], Guard.bubble
+    Guard.bubble = lambda guard: calls.append(original(guard))
+    yield calls
+    Guard.bubble = original
+
+
 def compare(folder):
     import torch.distributed.checkpoint as dcp
 
@@ -121,8 +133,8 @@ def compare(folder):
     digests = {}
     for stack in STACKS:
         plain = train(stack, STEPS)
-        with aegis_sdc.protect(folder / stack / "healthy", budget="full"):
-            digests[stack] = [plain, train(stack, STEPS)]
+        with aegis_sdc.protect(folder / stack / "healthy", budget="full"), bubbles() as offered:
+            digests[stack] = [plain, train(stack, STEPS), len(offered)]
         options = {"budget": "full", "on_sdc": "report", "inject": DRILL}
         with aegis_sdc.protect(folder / stack / "faulty", **options):
             train(stack, STEPS, save)

@@ -51,7 +51,7 @@ def compared(tmp_path_factory):
 @pytest.mark.parametrize("stack", STACKS)
 def test_healthy_ranks_keep_their_bits_and_share_one_attempt(compared, stack):
     for rank in range(2):
-        plain, protected = json.loads((compared / f"digests-{rank}.json").read_text())[stack]
+        plain, protected, _ = json.loads((compared / f"digests-{rank}.json").read_text())[stack]
         assert plain == protected
     report = aegis_sdc.read_report(compared / stack / "healthy")
     assert (report["findings"], report["last_clean_step"]) == ([], STEPS - 1)
@@ -64,6 +64,17 @@ def test_a_fault_is_confirmed_on_its_rank_and_step(compared, stack):
     report = aegis_sdc.read_report(compared / stack / "faulty")
     assert_names_rank_1_alone(report)
     assert report["last_clean_step"] == FAULTY_STEP - 1
+
+
+@pytest.mark.parametrize(
+    ("stack", "each_step"), [("ddp", 0), ("gpipe", 1), ("1f1b", 1), ("interleaved", 3)]
+)
+def test_a_stage_offers_the_waits_for_its_first_activations_and_gradients(
+    compared, stack, each_step
+):
+    for rank in range(2):
+        *_, offered = json.loads((compared / f"digests-{rank}.json").read_text())[stack]
+        assert offered == each_step * STEPS
 
 
 def test_a_fault_on_one_rank_spoils_the_checkpoint_that_another_records(compared):

@@ -13,6 +13,7 @@ import torch
 
 from aegis_sdc.pytorch import runtime
 from aegis_sdc.pytorch.checkpoints import Checkpoints, name_of
+from aegis_sdc.pytorch.interception import hidden_from_compiler
 from aegis_sdc.pytorch.patching import Function, wrap_on_import
 
 _MOST_ITEMS = 256
@@ -122,6 +123,7 @@ def _ends_elsewhere(checkpoints: Checkpoints, path: str, _result: Any) -> None:
 def _watching(
     describe: Callable[[dict[str, Any]], Save | None], ending: Ending, saver: Function
 ) -> Function:
+    @hidden_from_compiler
     def save(*args: Any, **kwargs: Any) -> Any:
         found = None
         if (session := runtime.active) is not None and session.checkpoints.trainer is not None:
