@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import sys
+from collections.abc import Iterator
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
@@ -54,6 +56,20 @@ class Guard:
         self._session.native.verify()
         self._session.stop_if_wrong()
         return self.findings
+
+    @contextlib.contextmanager
+    def checkpoint(self, path: str | os.PathLike[str]) -> Iterator[None]:
+        """Verify, and record what the `with` block saves at `path`, for the report to name.
+
+        The usual savers need no such call (docs/frameworks.md).
+        """
+        from aegis_sdc.pytorch.checkpoints import name_of
+
+        checkpoints = self._session.checkpoints
+        checkpoints.settle()
+        checkpoints.stop_if_wrong()
+        with checkpoints.saving(name_of(path)):
+            yield
 
     def close(self) -> None:
         """Verify and stop checking. Under `aegis-sdc run`, checking goes on."""
