@@ -1,0 +1,14 @@
+import enum
+
+import torch
+
+class Unit(enum.Enum):
+    CPU = ...
+    HOPPER = ...
+
+def accumulate(
+    unit: Unit, a: torch.Tensor, b: torch.Tensor, accumulator: torch.Tensor, /
+) -> None: ...
+def scores(
+    unit: Unit, a: torch.Tensor, b: torch.Tensor, accumulator: torch.Tensor, draw: int, /
+) -> list[float]: ...

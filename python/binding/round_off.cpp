@@ -1,0 +1,36 @@
+#include "aegis/round_off.h"
+
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "tensors.h"
+
+namespace nb = nanobind;
+
+namespace aegis::python {
+namespace {
+
+TensorView view(nb::handle tensor) {
+  // No guard need have been started.
+  use_exchange_table(nb::cast<nb::capsule>(tensor.attr("__dlpack_c_exchange_api__")));
+  return view_of(tensor).value_or(TensorView{});
+}
+
+void bind(nb::module_& parent) {
+  nb::module_ module = parent.def_submodule("round_off");
+  nb::enum_<MatrixUnit>(module, "Unit")
+      .value("CPU", MatrixUnit::kCpu)
+      .value("HOPPER", MatrixUnit::kHopper);
+  module.def("accumulate", [](MatrixUnit unit, nb::handle a, nb::handle b, nb::handle wide) {
+    accumulate_on(unit, view(a), view(b), view(wide));
+  });
+  module.def("scores",
+             [](MatrixUnit unit, nb::handle a, nb::handle b, nb::handle wide, uint32_t draw) {
+               return block_scores(unit, view(a), view(b), view(wide), draw);
+             });
+}
+
+const Binding kBinding(bind);
+
+}  // namespace
+}  // namespace aegis::python
