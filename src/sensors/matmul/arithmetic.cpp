@@ -13,8 +13,8 @@ constexpr double kDeviations = 9;
 constexpr double kRoundingNoise = 0.43;
 /// The variance that the checksum's own additions contribute, in squared units of rounding.
 constexpr double kOwnVariance = 25;
-/// The length of the sums that a CPU's BLAS keeps in one accumulator, with room to spare.
-constexpr double kLongestBlock = 2048;
+/// The length of the sums that a CPU's BLAS keeps in one accumulator, fitted to real operands.
+constexpr double kLongestBlock = 768;
 /// Results of fp64 whose squares would underflow are not told from zero.
 constexpr double kLeastFloor = 1e-150;
 
@@ -22,7 +22,7 @@ constexpr double kLeastFloor = 1e-150;
 double accumulation_noise(const Arithmetic& arithmetic, double depth) {
   if (arithmetic.truncating_step == 0) {
     // Partial sums are a Brownian bridge, and each addition rounds one of them.
-    const double chain = arithmetic.blocked ? std::min(depth, kLongestBlock) + depth / 64 : depth;
+    const double chain = arithmetic.blocked ? std::min(depth, kLongestBlock) + depth / 16 : depth;
     return std::sqrt(0.04 * chain + kOwnVariance);
   }
   // Cuts toward zero add up with the number of steps, and not with its root.
@@ -60,8 +60,12 @@ Tolerance tolerance_for(const Matmul& call, Route route, const Arithmetic& arith
     tolerance.gain =
         1 - accumulator.unit * depth / arithmetic.truncating_step / (arithmetic.in_order ? 4 : 8);
   }
-  const double underflow = arithmetic.flushes ? 2 * accumulator.min_normal
-                                              : std::sqrt(depth) * accumulator.quantum() / 2;
+  // PyTorch gives some bf16 calls on a CPU to the kernel that flushes, and does not say which.
+  const bool may_flush = arithmetic.flushes || (route == Route::kOwn && arithmetic.blocked &&
+                                                call.a.dtype == DType::kBFloat16);
+  // Each of the terms may be lost.
+  const double underflow = may_flush ? (2 + std::sqrt(depth) / 4) * accumulator.min_normal
+                                     : std::sqrt(depth) * accumulator.quantum() / 2;
   tolerance.floor = std::max(deviations * kBlock * underflow, kLeastFloor);
 
   const double roundings = (route == Route::kOwn && has_epilogue(call) ? 2 : 1) +
@@ -71,6 +75,9 @@ Tolerance tolerance_for(const Matmul& call, Route route, const Arithmetic& arith
   tolerance.stored_floor =
       std::max(deviations * kBlock * (output_flushes ? output.min_normal : output.quantum()) / 2,
                kLeastFloor);
+  const Matrices out = as_matrices(call.out);
+  tolerance.overflowing_norm =
+      output.max * std::sqrt(least(out.rows, kBlock) * least(out.cols, kBlock));
   return tolerance;
 }
 

@@ -56,6 +56,14 @@ struct Tolerance {
   double floor = 0;            ///< And from underflow.
   double stored_relative = 0;  ///< The same two for rounding the output.
   double stored_floor = 0;
+  /// The norm of a block whose rms is the largest value of the output's type.
+  double overflowing_norm = INFINITY;
+
+  /// Whether the operands alone show that a right result is not finite.
+  [[nodiscard]] AEGIS_HD bool overflows(const BlockSums& sums) const {
+    return fabs(alpha) * fmax(fabs(sums.product.value), sqrt(sums.product.energy)) >
+           overflowing_norm;
+  }
 
   [[nodiscard]] AEGIS_HD double for_accumulator(const BlockSums& sums) const {
     return relative * sqrt(sums.product.energy + sums.accumulator.energy) + floor;
@@ -71,17 +79,19 @@ struct Tolerance {
 inline constexpr double kNotJudged = -1;
 
 /// The worst residual over its tolerance, so that a block is flagged above 1. It is infinite for a
-/// non-finite result from finite inputs, and `kNotJudged` if the inputs were not finite.
+/// non-finite result from finite inputs, and `kNotJudged` if the inputs were not finite or so large
+/// that they explain it.
 AEGIS_HD double score(const BlockSums& sums, const Tolerance& tolerance) {
   if (!is_finite(sums.product.energy)) return kNotJudged;
   const double expected = tolerance.gain * sums.product.value;
   double worst = kNotJudged;
   if (tolerance.sees_accumulator) {
-    if (!is_finite(sums.accumulator.energy)) return INFINITY;
+    if (!is_finite(sums.accumulator.energy))
+      return tolerance.overflows(sums) ? kNotJudged : INFINITY;
     worst = fabs(sums.accumulator.value - expected) / tolerance.for_accumulator(sums);
   }
   if (is_finite(sums.addend.energy)) {
-    if (!is_finite(sums.stored.energy)) return INFINITY;
+    if (!is_finite(sums.stored.energy)) return tolerance.overflows(sums) ? worst : INFINITY;
     const double residual =
         sums.stored.value - tolerance.alpha * expected - tolerance.beta * sums.addend.value;
     worst = fmax(worst, fabs(residual) / tolerance.for_stored(sums));

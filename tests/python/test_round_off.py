@@ -1,0 +1,99 @@
+"""What healthy arithmetic does at the ends of its range stays away from the verifier."""
+
+import pytest
+import torch
+
+from aegis_sdc._native import round_off
+from support import sees_accumulators, verdicts, watching
+
+needs_avx512 = pytest.mark.skipif(not sees_accumulators("cpu"), reason="needs AVX-512")
+
+
+def flags(out, a, b):
+    with watching(out) as guard:
+        for _ in range(8):
+            result = a @ b
+    report = guard.report()
+    assert report["findings"] == []
+    return report["dismissed"] + report["unsettled"], result, report["coverage"]["matmul"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale"), [(torch.float16, 1e3), (torch.bfloat16, 1e21), (torch.float32, 1e21)]
+)
+def test_an_overflow_that_the_operands_explain_is_not_flagged(device, out, dtype, scale):
+    a, b = (torch.randn(2, 128, 128, device=device) * scale).to(dtype)
+    count, result, coverage = flags(out, a, b)
+    assert not result.isfinite().all()
+    assert count == 0
+    # Only an fp32 accumulator behind an fp16 output is left to judge.
+    assert coverage["non_finite_blocks"] == 8 or "own" not in coverage["routes"]
+
+
+@pytest.mark.parametrize("value", ["inf", "nan"])
+def test_a_wrong_infinity_among_large_values_is_still_corruption(device, out, value):
+    a, b = (torch.randn(2, 128, 128, device=device) * 16).half()
+    with watching(out, inject=f"site=store,step=0,value={value}") as guard:
+        a @ b
+    assert verdicts(guard) == [("corruption", 0)]
+
+
+def test_small_bf16_products_may_flush_their_operands(device, out):
+    a = (torch.rand(2048, 6, 6, device=device) * 1e-38).bfloat16()
+    assert flags(out, a, torch.randn(2048, 6, 4, device=device).mul(30).bfloat16())[0] == 0
+
+
+def test_a_long_sum_may_flush_every_term(device, out):
+    a, b = (torch.randn(2, 128, 16384, device=device) * 5e-20).bfloat16()
+    assert flags(out, a, b.T)[0] == 0
+
+
+@pytest.mark.parametrize("depth", [4096, 14336])
+@needs_avx512
+def test_the_cpu_flags_a_fault_of_an_eighth_of_a_per_cent_at_large_depths(depth):
+    a, b = torch.randn(2, 128, depth).bfloat16()
+    accumulator = torch.empty(128, 128)
+    round_off.accumulate(round_off.Unit.CPU, a, b.T, accumulator)
+
+    def flagged():
+        scores = (round_off.scores(round_off.Unit.CPU, a, b.T, accumulator, n) for n in range(100))
+        return sum(score > 1 for (score,) in scores)
+
+    assert flagged() == 0
+    accumulator[5, 7] += 0.00125 * depth**0.5
+    assert flagged() >= 99
+
+
+def hopper(a, b):
+    """The tensor core's rule, spelt out."""
+
+    def exponent(x):
+        return torch.where(x == 0, -400, (torch.frexp(x).exponent - 1).clamp(min=-126)).double()
+
+    total = torch.zeros(len(a), b.shape[1], dtype=torch.float64)
+    for x, y in zip(a.double().split(16, 1), b.double().T.split(16, 1), strict=True):
+        x = x[:, None]
+        grid = 2 ** (torch.maximum((exponent(x) + exponent(y)).amax(-1), exponent(total)) - 25)
+        total = ((x * y / grid[..., None]).trunc().sum(-1) + (total / grid).trunc()) * grid
+        last_bit = 2 ** (exponent(total) - 23)
+        total = (total / last_bit).trunc() * last_bit
+    return total.float()
+
+
+@pytest.mark.parametrize("scale", [1, 1e-20, 1e-39])
+@needs_avx512
+def test_the_model_of_the_tensor_core_follows_its_rule_bit_for_bit(scale):
+    a, b = (torch.randn(shape) * torch.randn(shape).mul(3).exp() for shape in ((37, 70), (70, 45)))
+    a, b = (a * scale * (a > -1)).bfloat16(), (b * (scale if scale > 1e-30 else 1)).bfloat16()
+    accumulator = torch.empty(37, 45)
+    round_off.accumulate(round_off.Unit.HOPPER, a, b, accumulator)
+    assert torch.equal(accumulator, hopper(a, b))
+
+
+@pytest.mark.parametrize(
+    "accumulator", [torch.empty(32, 16), torch.empty(32, 32).T, torch.empty(32)]
+)
+def test_accumulators_of_the_wrong_form_are_refused(accumulator):
+    a = torch.ones(32, 32).bfloat16()
+    with pytest.raises(ValueError, match="contiguous fp32 matrix"):
+        round_off.accumulate(round_off.Unit.HOPPER, a, a, accumulator)
