@@ -1,0 +1,50 @@
+"""The campaign runs from end to end, on one small model and with no download."""
+
+import importlib
+import json
+from pathlib import Path
+
+import pytest
+
+from support import sees_accumulators
+
+
+@pytest.fixture
+def campaign(monkeypatch, tmp_path, device):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2])
+    main = importlib.import_module("benchmarks.campaign.__main__").main
+    common = ["--out", str(tmp_path), "--device", device, "--models", "llama-64"]
+    return lambda line: main([*common, *line.split()])
+
+
+def test_every_part_gives_its_figures(campaign, tmp_path, device):
+    def rows(part):
+        return json.loads((tmp_path / f"{part}-llama-64.json").read_text())["rows"]
+
+    drills = "--sites matmul:wgrad saved other:backward --timings once --per-site 2 --patience 4"
+    rest = "--places 2 --batches 1 --train 0 --runs 1 --rates 0.5 --budget full --settle 0"
+    assert campaign(f"{drills} {rest} --precision fp32 --blocks 1 --run-seconds 0") == 0
+
+    assert sorted((row["site"], row["fired"], row["sensor"]) for row in rows("drills")) == [
+        *[("matmul:wgrad", True, "matmul")] * 2,
+        *[("other:backward", True, "none")] * 2,
+        *[("saved", True, "recompute")] * 2,
+    ]
+    for row in rows("sizes"):
+        assert 50 * max(row["least"]["row, fp32"]) < max(row["least"]["row, bf16"])
+        if sees_accumulators(device):
+            assert row["caught_at_target"] == row["faults"] == 2
+            assert max(row["least"]["ours"]) <= 0.004
+    assert [row["confirmed"] for row in rows("latency")] == [True]
+    assert len(rows("loss")) > 1
+    assert {plot.stem for plot in tmp_path.glob("*.svg")} == {"drills", "sizes", "loss", "latency"}
+    assert "## Soak" in (tmp_path / "summary.md").read_text()
+
+
+def test_a_soak_resumes_after_a_kill_and_fails_on_an_alarm(campaign, tmp_path):
+    ledger = tmp_path / "soak.jsonl"
+    assert campaign("--parts soak --blocks 1 --run-seconds 0") == 0
+    first = json.loads(ledger.read_text())
+    ledger.write_text(json.dumps(first | {"alarms": 1}) + '\n{"model": "cut o')
+    assert campaign(f"--parts soak --blocks {first['blocks'] + 1} --run-seconds 0") == 1
+    assert json.loads(ledger.read_text().splitlines()[-1])["seed"] == first["seed"] + 1
