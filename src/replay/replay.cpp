@@ -4,6 +4,7 @@
 #include "evidence/files.h"
 #include "sensors/attention/replay.h"
 #include "sensors/matmul/replay.h"
+#include "sensors/scores/replay.h"
 
 namespace aegis {
 namespace {
@@ -12,7 +13,7 @@ namespace fs = std::filesystem;
 
 const Replayer* replayer_for(const Json& finding) {
   static const std::pair<const char*, const Replayer*> kReplayers[] = {
-      {"matmul", &kMatmulReplayer}, {"attention", &kAttentionReplayer}};
+      {"matmul", &kMatmulReplayer}, {"attention", &kAttentionReplayer}, {"scores", &kScoresReplayer}};
   for (const auto& [sensor, replayer] : kReplayers) {
     if (finding.value("sensor", Json()) == sensor) return replayer;
   }

@@ -28,8 +28,10 @@ AEGIS_HD constexpr uint64_t power(uint64_t base, uint64_t exponent) {
 }
 
 inline constexpr uint64_t kKeyBase = 0x9E3779B97F4A7C15ULL;
+/// 2^30 over the golden ratio, whose multiples stay as far apart as any can.
+inline constexpr int64_t kQueryExponent = 0x278DDE6D;
 template <Axis kAxis>
-inline constexpr uint64_t kBase = kAxis == Axis::kKey ? kKeyBase : power(kKeyBase, 0x278DDE6D);
+inline constexpr uint64_t kBase = kAxis == Axis::kKey ? kKeyBase : power(kKeyBase, kQueryExponent);
 
 /// A weight has three factors, which follow a tensor core's accumulator. Of each span of 64
 /// columns, a thread holds those that share bits 1 and 2, so `register_weight` is an immediate and

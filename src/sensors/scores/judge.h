@@ -36,6 +36,10 @@ struct Ticket {
   Arithmetic arithmetic;
   /// Whether the backward pass was given the very memory that the forward pass read and wrote.
   bool same_memory = true;
+  /// Whether the site had a check in an earlier step.
+  bool proven = false;
+  /// Whether the ledger is that of a checkpoint's first pass, and its recomputation has another.
+  bool recomputed = false;
   float widening = 1;
   uint32_t site = 0;
   int64_t step = 0;
@@ -78,7 +82,18 @@ AEGIS_HD double tolerance_of(int identity, const Ticket& ticket, const Group& gr
       (ticket.arithmetic.row_sums && identity != attention::kOutputs)) {
     rounding.unit = ticket.arithmetic.unit;
   }
+  const int64_t shared = ticket.problem.heads / ticket.problem.kv_heads;
+  const int64_t steps = shared * ceil_div(group.queries, 16) + ceil_div(group.keys, 16);
+  rounding.unit += ticket.arithmetic.drift * static_cast<double>(steps);
   return attention::tolerance_of(identity, group, rounding);
+}
+
+/// The sums were made in fp32. A huge wrong value overflows its own tolerance, which must not hide
+/// it, and terms near 1e-17 have no energy to judge by.
+AEGIS_HD double channel_score(const double* sums, int stride, int identity, double tolerance) {
+  const double energy = sums[(attention::kEnergy + identity) * stride];
+  if (!is_finite(energy)) return INFINITY;
+  return energy < 1e-33 ? 0 : attention::score_of(sums, stride, identity, tolerance);
 }
 
 /// The part of one of `threads` threads.
@@ -93,13 +108,14 @@ AEGIS_HD Assessment assess(const Judgement& judgement, int64_t index, int thread
         Ledger::slot(problem, group, group.kv_head * shared + i % shared, i / shared);
     if (judgement.ledger.scores[slot] != judgement.scores[slot]) part.merge({{}, 1, i});
   }
+  part.identities.of[attention::kOutputs] = bits_as<double>(judgement.ledger.outputs[index]);
   const auto width = static_cast<int>(problem.width);
   const double* sums = judgement.sums + index * attention::kSums * width;
   for (int identity = 0; identity < attention::kIdentities; ++identity) {
     const double tolerance = tolerance_of(identity, judgement.ticket, group);
     double& worst = part.identities.of[identity];
     for (int channel = thread; channel < width; channel += threads)
-      worst = fmax(worst, attention::score_of(sums + channel, width, identity, tolerance));
+      worst = fmax(worst, channel_score(sums + channel, width, identity, tolerance));
   }
   return part;
 }
@@ -109,18 +125,19 @@ AEGIS_HD Assessment qualify(const Judgement& judgement, int64_t index, Assessmen
   using attention::Finiteness;
   const uint32_t notes = judgement.notes[index];
   const Finiteness state = attention::finiteness(notes, true);
-  // Sums that leave the range of fp32 say nothing, and in fp16 dS overflows routinely.
-  const bool wrong =
-      state == Finiteness::kWrong && judgement.ticket.problem.dtype() != DType::kFloat16;
-  const bool excused =
-      !wrong && (state != Finiteness::kFinite || !is_finite(merged.identities.worst()));
+  // In fp16, gradients overflow routinely.
+  const bool overflowed = judgement.ticket.problem.dtype() == DType::kFloat16 &&
+                          state == Finiteness::kWrong && (notes & attention::kBadForward) == 0;
+  const bool excused = state == Finiteness::kExcused || overflowed;
   if (excused) judgement.outbox.count(SensorId::kScores, Tally::kNonFinite, 1);
   for (int identity = 0; identity < attention::kIdentities; ++identity) {
     const bool holds = (attention::usable(attention::kAllIdentities, notes) >> identity & 1) != 0;
+    if (state == Finiteness::kWrong) merged.identities.of[identity] = INFINITY;
     if (excused || !holds) merged.identities.of[identity] = 0;
-    if (wrong) merged.identities.of[identity] = INFINITY;
   }
-  if ((notes & attention::kBadInput) != 0) merged.mismatches = 0;
+  // The forward pass's own check stands, even if a wrong O has spoilt dO.
+  double& outputs = merged.identities.of[attention::kOutputs];
+  outputs = fmax(outputs, bits_as<double>(judgement.ledger.outputs[index]));
   return merged;
 }
 

@@ -73,15 +73,19 @@ struct Ledger {
   }
 
   AEGIS_HD static int64_t words(const Problem& problem) {
-    return 2 * slots(problem) + problem.groups();
+    return 2 * (slots(problem) + problem.groups());
   }
   AEGIS_HD static Ledger at(uint64_t* words, const Problem& problem) {
-    return {words, words + slots(problem), words + 2 * slots(problem)};
+    uint64_t* by_group = words + 2 * slots(problem);
+    return {words, words + slots(problem), by_group, by_group + problem.groups()};
   }
 
   uint64_t* scores = nullptr;   ///< By slot.
   uint64_t* queries = nullptr;  ///< By slot: the sum of `input_term` over the block's rows of Q.
   uint64_t* keys = nullptr;     ///< By group: the same over all rows of K, masked or not.
+  /// By group, if the back end checks O's accumulators: the bits of a double, which is the worst
+  /// row's residual over its tolerance.
+  uint64_t* outputs = nullptr;
 };
 
 struct Call {
@@ -115,6 +119,10 @@ struct Arithmetic {
   double unit = 0x1p-24;
   /// Whether the backward pass hands `RowSums` to `query_row`.
   bool row_sums = false;
+  /// Whether dQ and the sums have the same bits in every run, as all other results do.
+  bool ordered = false;
+  /// The most that an accumulator shrinks with every 16 terms, if it is cut toward zero.
+  double drift = 0;
 };
 
 struct Judgement;

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "replay/replayer.h"
+
+namespace aegis {
+
+extern const Replayer kScoresReplayer;
+
+}  // namespace aegis
