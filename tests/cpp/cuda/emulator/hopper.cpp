@@ -4,6 +4,7 @@
 #include <deque>
 #include <vector>
 
+#include "backend/cuda/scores/instructions.cuh"
 #include "core/numeric.h"
 
 namespace aegis::gpu::hopper {
@@ -70,16 +71,47 @@ void read_operand(uint64_t descriptor, bool mn_major, DType dtype, int mn, float
   }
 }
 
+/// The 16 numbers along K of one of the warp's rows of A, from the registers of its lanes.
+void read_registers(const uint64_t* lanes, DType dtype, int row, float (&values)[16]) {
+  for (int k = 0; k < 16; ++k) {
+    const RegisterPlace place = place_in_registers(row, k);
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): lanes exchange addresses as words.
+    const uint32_t word = reinterpret_cast<const uint32_t*>(lanes[place.lane])[place.word];
+    const auto bits = static_cast<uint16_t>(word >> 16 * place.half);
+    values[k] = dtype == DType::kBFloat16 ? bf16_to_float(bits) : fp16_to_float(bits);
+  }
+}
+
+/// The map of rank 3 that is the `w`th part of one of rank 4.
+CUtensorMap part_of(CUtensorMap opaque, int w) {
+  emulator::TensorMap map;
+  std::memcpy(&map, &opaque, sizeof map);
+  map.data += w * map.strides[2];
+  if (w < 0 || w >= map.extents[3]) map.extents[2] = 0;
+  std::memcpy(&opaque, &map, sizeof map);
+  return opaque;
+}
+
+void require_aligned(const void* global, const void* shared, int bytes) {
+  if ((reinterpret_cast<uintptr_t>(global) | shared_address(shared) | bytes) % 16 != 0) std::abort();
+}
+
 /// A step is exact, and then rounded to nearest. The tensor cores' own cuts are not modelled.
 void finish(const Product& product) {
   const int thread = static_cast<int>(threadIdx.x % 128);
   float a[2][16];
   float b[16];
+  const auto registers = reinterpret_cast<uint64_t>(product.a_registers);
+  const uint64_t* lanes = registers != 0 ? emulator::exchange_in_warp(registers) : nullptr;
   for (int half = 0; half < 2; ++half) {
     const int row = 16 * (thread / 32) + thread % 32 / 4 + 8 * half;
-    read_operand(product.a, product.a_mn_major, product.dtype, row, a[half]);
+    if (lanes != nullptr) {
+      read_registers(lanes, product.dtype, row % 16, a[half]);
+    } else {
+      read_operand(product.a, product.a_mn_major, product.dtype, row, a[half]);
+    }
   }
-  for (int i = 0; i < 64; ++i) {
+  for (int i = 0; i < product.accumulators / 2; ++i) {
     const int col = 8 * (i / 2) + 2 * (thread % 4) + i % 2;
     read_operand(product.b, product.b_mn_major, product.dtype, col, b);
     for (int half = 0; half < 2; ++half) {
@@ -129,11 +161,32 @@ void load_box_for_pair(const CUtensorMap& map, void* to, Barrier& barrier, int x
 }
 
 void store_box(const CUtensorMap& map, const void* from, int x, int y, int z) {
-  pending().stores.emplace_back([=, &map] {
+  pending().stores.emplace_back([=] {
     for_each_in_box(map, rank_in_cluster(), shared_address(from), x, y, z,
                     [](uint16_t shared, uint16_t* global) {
                       if (global != nullptr) *global = shared;
                     });
+  });
+}
+
+void load_box(const CUtensorMap& map, void* to, Barrier& barrier, int x, int y, int z, int w) {
+  load_box(part_of(map, w), to, barrier, x, y, z);
+}
+
+void store_box(const CUtensorMap& map, const void* from, int x, int y, int z, int w) {
+  store_box(part_of(map, w), from, x, y, z);
+}
+
+void load_bytes(void* to, const void* from, int bytes, Barrier& barrier) {
+  require_aligned(from, to, bytes);
+  std::memcpy(to, from, bytes);
+  barrier.update(0, -bytes);
+}
+
+void add_floats(float* to, const void* from, int bytes) {
+  require_aligned(to, from, bytes);
+  pending().stores.emplace_back([=] {
+    for (int i = 0; i < bytes / 4; ++i) to[i] += static_cast<const float*>(from)[i];
   });
 }
 

@@ -54,16 +54,23 @@ CUresult encode(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, voi
                 const cuuint32_t* /*steps*/, CUtensorMapInterleave /*interleave*/,
                 CUtensorMapSwizzle swizzle, CUtensorMapL2promotion /*promotion*/,
                 CUtensorMapFloatOOBfill /*fill*/) {
-  if (type != CU_TENSOR_MAP_DATA_TYPE_UINT16 || rank != 3 ||
+  if (type != CU_TENSOR_MAP_DATA_TYPE_UINT16 || (rank != 3 && rank != 4) ||
       swizzle != CU_TENSOR_MAP_SWIZZLE_128B || reinterpret_cast<uintptr_t>(map) % 64 != 0 ||
       (reinterpret_cast<uintptr_t>(data) | strides[0] | strides[1]) % 16 != 0 || box[0] != 64 ||
       box[1] > 256 || box[2] != 1) {
     return CUDA_ERROR_INVALID_VALUE;
   }
+  for (cuuint32_t axis = 0; axis < rank; ++axis) {
+    if (extents[axis] - 1 >= uint64_t{1} << 32 || (axis > 2 && box[axis] != 1) ||
+        (axis > 0 && (strides[axis - 1] % 16 != 0 || strides[axis - 1] >= uint64_t{1} << 40))) {
+      return CUDA_ERROR_INVALID_VALUE;
+    }
+  }
   TensorMap plain{};
+  plain.extents[3] = 1;
   plain.data = static_cast<std::byte*>(data);
-  std::memcpy(plain.extents, extents, sizeof plain.extents);
-  std::memcpy(plain.strides, strides, sizeof plain.strides);
+  std::memcpy(plain.extents, extents, rank * sizeof *extents);
+  std::memcpy(plain.strides, strides, (rank - 1) * sizeof *strides);
   plain.box_cols = static_cast<int>(box[0]);
   plain.box_rows = static_cast<int>(box[1]);
   std::memcpy(map, &plain, sizeof plain);

@@ -34,8 +34,8 @@ extern Machine machine;
 /// What an emulated `CUtensorMap` holds. Elements have two bytes, and boxes one matrix.
 struct TensorMap {
   std::byte* data;
-  int64_t extents[3];
-  int64_t strides[2];  ///< In bytes.
+  int64_t extents[4];
+  int64_t strides[3];  ///< In bytes.
   int box_cols;
   int box_rows;
 };

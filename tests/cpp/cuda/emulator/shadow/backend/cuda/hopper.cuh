@@ -49,6 +49,8 @@ struct Product {
   uint64_t a;
   uint64_t b;
   bool add;
+  int accumulators = 128;
+  const uint32_t* a_registers = nullptr;  ///< In place of `a`.
 };
 
 void start_product(const Product& product);
