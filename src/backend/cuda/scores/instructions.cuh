@@ -18,6 +18,10 @@ __device__ __forceinline__ void raise_registers() {
   cutlass::arch::warpgroup_reg_alloc<kPerThread>();
 }
 
+/// True in one lane of the warp, and always the same one. Unlike a test of the lane's number, it
+/// lets ptxas issue a copy without a loop over the lanes.
+__device__ __forceinline__ bool elected() { return cute::elect_one_sync() != 0; }
+
 /// As for rank 3, with one more axis.
 __device__ __forceinline__ void load_box(const CUtensorMap& map, void* to, Barrier& barrier, int x,
                                          int y, int z, int w) {
@@ -52,9 +56,18 @@ __device__ __forceinline__ float power_of_two(float exponent) {
   return power;
 }
 
-/// Written out, so that the compiler does not turn a chain of them into a tree of additions.
+/// Within one unit in the last place, and with no call to a slow path.
+__device__ __forceinline__ float reciprocal(float value) { return __fdividef(1, value); }
+
+/// ptxas makes one IMAD.WIDE of this spelling, but adds a second instruction to `mad.wide`.
 __device__ __forceinline__ uint64_t multiply_add(uint32_t a, uint32_t b, uint64_t sum) {
-  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(sum) : "r"(a), "r"(b));
+  asm("{ .reg .u32 low, high;"
+      "mov.b64 {low, high}, %0;"
+      "mad.lo.cc.u32 low, %1, %2, low;"
+      "madc.hi.u32 high, %1, %2, high;"
+      "mov.b64 %0, {low, high}; }"
+      : "+l"(sum)
+      : "r"(a), "r"(b));
   return sum;
 }
 
@@ -91,14 +104,13 @@ __device__ __forceinline__ void mma_from_shared(float (&d)[kCount], uint64_t a, 
       d, add, std::make_index_sequence<kCount>{}, a, b);
 }
 
-/// The same with an MN-major `b`, and four registers of A that must stay as they are until the
-/// product is waited for.
-template <DType kType, int kCount>
+/// The same with four registers of A, which must stay as they are until the product is waited for.
+template <DType kType, bool kMnMajor, int kCount>
 __device__ __forceinline__ void mma_from_registers(float (&d)[kCount], const uint32_t* a,
                                                    uint64_t b, bool add) {
   namespace gmma = cute::SM90::GMMA;
   constexpr auto kA = gmma::Major::K;
-  constexpr auto kB = gmma::Major::MN;
+  constexpr auto kB = kMnMajor ? gmma::Major::MN : gmma::Major::K;
   using Bf16 = std::conditional_t<kCount == 32, gmma::MMA_64x64x16_F32BF16BF16_RS<kA, kB>,
                                   gmma::MMA_64x128x16_F32BF16BF16_RS<kA, kB>>;
   using Fp16 = std::conditional_t<kCount == 32, gmma::MMA_64x64x16_F32F16F16_RS<kA, kB>,

@@ -93,7 +93,8 @@ CUtensorMap part_of(CUtensorMap opaque, int w) {
 }
 
 void require_aligned(const void* global, const void* shared, int bytes) {
-  if ((reinterpret_cast<uintptr_t>(global) | shared_address(shared) | bytes) % 16 != 0) std::abort();
+  if ((reinterpret_cast<uintptr_t>(global) | shared_address(shared) | bytes) % 16 != 0)
+    std::abort();
 }
 
 /// A step is exact, and then rounded to nearest. The tensor cores' own cuts are not modelled.

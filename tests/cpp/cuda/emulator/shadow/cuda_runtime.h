@@ -57,6 +57,11 @@ Word atomicAdd(Word* word, Word amount) {
 }
 
 template <typename Word>
+Word atomicOr(Word* word, Word bits) {
+  return std::exchange(*word, *word | bits);
+}
+
+template <typename Word>
 Word atomicXor(Word* word, Word bits) {
   return std::exchange(*word, *word ^ bits);
 }

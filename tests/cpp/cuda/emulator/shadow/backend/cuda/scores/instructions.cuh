@@ -12,12 +12,16 @@ void lower_registers() {}
 template <int kPerThread>
 void raise_registers() {}
 
+inline bool elected() { return threadIdx.x % 32 == 0; }
+
 void load_box(const CUtensorMap& map, void* to, Barrier& barrier, int x, int y, int z, int w);
 void store_box(const CUtensorMap& map, const void* from, int x, int y, int z, int w);
 void load_bytes(void* to, const void* from, int bytes, Barrier& barrier);
 void add_floats(float* to, const void* from, int bytes);
 
 inline float power_of_two(float exponent) { return exponent < -126 ? 0 : std::exp2(exponent); }
+
+inline float reciprocal(float value) { return 1 / value; }
 
 inline uint64_t multiply_add(uint32_t a, uint32_t b, uint64_t sum) { return sum + uint64_t{a} * b; }
 
@@ -44,9 +48,9 @@ void mma_from_shared(float (&d)[kCount], uint64_t a, uint64_t b, bool add) {
   start_product({kType, kMnMajor, kMnMajor, d, a, b, add, kCount});
 }
 
-template <DType kType, int kCount>
+template <DType kType, bool kMnMajor, int kCount>
 void mma_from_registers(float (&d)[kCount], const uint32_t* a, uint64_t b, bool add) {
-  start_product({kType, false, true, d, 0, b, add, kCount, a});
+  start_product({kType, false, kMnMajor, d, 0, b, add, kCount, a});
 }
 
 }  // namespace aegis::gpu::hopper
