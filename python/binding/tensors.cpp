@@ -39,8 +39,10 @@ std::optional<DLTensor> describe(nb::handle tensor) {
 
 std::optional<TensorView> view_of(nb::handle tensor) {
   const std::optional<DLTensor> description = describe(tensor);
-  if (!description) return std::nullopt;
-  const DLTensor& source = *description;
+  return description ? view_of(*description) : std::nullopt;
+}
+
+std::optional<TensorView> view_of(const DLTensor& source) {
   const auto* type = std::ranges::find_if(kTypes, [&](DLDataType known) {
     return known.code == source.dtype.code && known.bits == source.dtype.bits;
   });
@@ -58,7 +60,7 @@ std::optional<TensorView> view_of(nb::handle tensor) {
   return view;
 }
 
-nb::object tensor_on(const TensorView& view) {
+nb::object tensor_on(const TensorView& view, std::optional<DLDataType> type) {
   struct Loan {
     DLManagedTensorVersioned managed{};
     TensorView view;
@@ -69,9 +71,13 @@ nb::object tensor_on(const TensorView& view) {
   loan->managed.deleter = [](DLManagedTensorVersioned* self) {
     delete static_cast<Loan*>(self->manager_ctx);
   };
-  loan->managed.dl_tensor = {
-      view.data,        to_dlpack(view.device), view.rank, kTypes[static_cast<int>(view.dtype)],
-      loan->view.shape, loan->view.strides,     0};
+  loan->managed.dl_tensor = {view.data,
+                             to_dlpack(view.device),
+                             view.rank,
+                             type.value_or(kTypes[static_cast<int>(view.dtype)]),
+                             loan->view.shape,
+                             loan->view.strides,
+                             0};
   void* tensor = nullptr;
   if (exchange->managed_tensor_to_py_object_no_sync(&loan->managed, &tensor) != 0)
     throw nb::python_error();

@@ -19,9 +19,10 @@ std::optional<DLTensor> describe(nanobind::handle tensor);
 
 /// Empty for a type, device or rank that the library has no name for.
 std::optional<TensorView> view_of(nanobind::handle tensor);
+std::optional<TensorView> view_of(const DLTensor& source);
 
-/// A tensor on the view's memory, which it does not own.
-nanobind::object tensor_on(const TensorView& view);
+/// A tensor on the view's memory, which it does not own. `type` overrides the view's.
+nanobind::object tensor_on(const TensorView& view, std::optional<DLDataType> type = {});
 
 /// From PyTorch's allocator, and its current stream. These two need no GIL.
 std::shared_ptr<void> allocate(Device device, size_t bytes);
