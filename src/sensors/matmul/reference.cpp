@@ -48,7 +48,7 @@ Products multiply(const Matrices& a, const Matrices& b) {
 }
 
 /// The worst error of the accumulation, as a share of the sum of the terms' magnitudes.
-double relative_bound(DType dtype, const Arithmetic& arithmetic, double depth) {
+double relative_bound(DType dtype, DType output, const Arithmetic& arithmetic, double depth) {
   // Two units per term cover cuts toward zero and, in fp64, this reference's own error.
   double bound = std::expm1(2 * (depth + 16) * format_of(accumulator_of(dtype)).unit);
   if (dtype == DType::kFloat32) {
@@ -57,7 +57,7 @@ double relative_bound(DType dtype, const Arithmetic& arithmetic, double depth) {
     if (bits < 23) bound += (1 + bound) * std::ldexp(2.1, -bits);
   }
   if (arithmetic.narrow_partial_sums)
-    bound += std::expm1(std::clamp(depth / 32, 1.0, 1024.0) * format_of(dtype).unit);
+    bound += std::expm1(std::clamp(depth / 32, 1.0, 1024.0) * format_of(output).unit);
   return bound;
 }
 
@@ -68,16 +68,18 @@ Reference::Reference(const Operands& block, const Ticket& ticket)
       largest_output_(format_of(block.out.dtype).max) {
   const Matmul& call = ticket.call;
   const DType dtype = block.a.dtype;
-  const Format output = format_of(dtype);
+  const Format output = format_of(block.out.dtype);
   const Format accumulator = format_of(accumulator_of(dtype));
   const auto depth = static_cast<double>(block.a.cols);
-  const double relative = relative_bound(dtype, ticket.arithmetic, depth);
+  const double relative = relative_bound(dtype, block.out.dtype, ticket.arithmetic, depth);
   // A subnormal operand may count as zero. In fp16 it counts, but is aligned like a normal one.
-  const double lost_operand = output.min_normal * (dtype == DType::kFloat16 ? relative : 1);
+  const double lost_operand =
+      format_of(dtype).min_normal * (dtype == DType::kFloat16 ? relative : 1);
   // Some kernels round alpha, beta and both terms to the output's type before they add.
   const double rounding = output.unit * (has_epilogue(call) ? 4 : 1.01);
-  const double underflow = (dtype == DType::kFloat16 ? output.quantum() : output.min_normal) *
-                           (ticket.arithmetic.narrow_partial_sums ? 4 + depth / 32 : 4);
+  const double underflow =
+      (block.out.dtype == DType::kFloat16 ? output.quantum() : output.min_normal) *
+      (ticket.arithmetic.narrow_partial_sums ? 4 + depth / 32 : 4);
   const bool rounds_early =
       ticket.arithmetic.narrow_partial_sums || (ticket.route == Route::kOwn && has_epilogue(call));
   const double largest_partial = rounds_early ? output.max : accumulator.max;

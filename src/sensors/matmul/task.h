@@ -25,7 +25,7 @@ class RoundOffRecord {
   bool overflowed_ = false;
 };
 
-class MatmulTask final : public Task {
+class MatmulTask : public Task {
  public:
   /// `evidence` is null if it was lost.
   MatmulTask(Session& session, Executor& executor, RoundOffRecord& record, const Flag& flag,
@@ -38,7 +38,7 @@ class MatmulTask final : public Task {
   [[nodiscard]] bool replay_done() const override { return runs_->ready(); }
   Outcome conclude(bool replayed) override;
 
- private:
+ protected:
   struct Run {
     Inspection inspection;
     alignas(double) std::byte out[sizeof(double) * kBlock * kBlock];
@@ -48,7 +48,7 @@ class MatmulTask final : public Task {
     bool complete = false;
   };
 
-  void enqueue_replays(Stream stream);
+  virtual void enqueue_replays(Stream stream);
   [[nodiscard]] Observation observe(Run& run) const;
   [[nodiscard]] Case case_for(const Ruling& ruling, std::span<const Observation> replays) const;
   [[nodiscard]] Json list_elements(const BlockMask& elements,
