@@ -30,7 +30,12 @@ bool fits(const Matmul& call, const Limits& limits) {
 Json show(const StoredBundle& bundle) {
   const SavedCase saved(bundle, {});
   const Operands& block = saved.block;
-  const Reference reference(block, saved.ticket);
+  Ticket original = saved.ticket;
+  if (saved.bound_fraction_bits) {
+    original.arithmetic.fraction_bits = *saved.bound_fraction_bits;
+    original.arithmetic.measured = true;
+  }
+  const Reference reference(block, original);
   const BlockMask wrong = reference.wrong(block.out, block.accumulator);
   const Matrices again = bundle.tensor("replay_out");
   const Matrices again_wide = bundle.tensor("replay_accumulator");

@@ -74,18 +74,28 @@ SavedCase::SavedCase(const StoredBundle& bundle, Device device) {
       bounded_integer(description.at("fp32_fraction_bits"), 7, 23, "fp32_fraction_bits"));
   ticket.arithmetic.narrow_partial_sums = description.at("narrow_partial_sums").get<bool>();
 
+  // The bundle of a product describes its block alone, with scales applied, as a plain matmul.
+  const bool block_alone = description.contains("bound_fraction_bits");
+  if (block_alone) {
+    bound_fraction_bits = static_cast<uint8_t>(
+        bounded_integer(description.at("bound_fraction_bits"), 0, 23, "bound_fraction_bits"));
+  }
   const Operands whole = operands_of(ticket.call);
   const auto place = [&](const char* name, int64_t extent) {
-    return bounded_integer(finding.at("block").at(name), 0, extent - 1, "the block's place");
+    return bounded_integer(finding.at("block").at(name), 0,
+                           (block_alone ? kMostExtent : extent) - 1, "the block's place");
   };
   origin = {place("batch", whole.out.batch), place("row", whole.out.rows),
             place("col", whole.out.cols)};
-  const Operands like = block_of(whole, origin);
+  const Operands like = block_of(whole, block_alone ? Position{} : origin);
+  const auto type_of = [&](const char* name) {
+    return block_alone ? bundle.tensor(name).dtype : dtype;
+  };
   require_like(bundle, "a", like.a, dtype, true);
   require_like(bundle, "b", like.b, dtype, true);
-  require_like(bundle, "addend", like.out, dtype, has_addend(ticket.call));
-  require_like(bundle, "out", like.out, dtype, true);
-  require_like(bundle, "replay_out", like.out, dtype, false);
+  require_like(bundle, "addend", like.out, type_of("addend"), has_addend(ticket.call));
+  require_like(bundle, "out", like.out, type_of("out"), true);
+  require_like(bundle, "replay_out", like.out, type_of("out"), false);
   for (const char* name : {"accumulator", "replay_accumulator"})
     require_like(bundle, name, like.out, DType::kFloat32, false);
   block = {bundle.tensor("a"), bundle.tensor("b"),

@@ -1,6 +1,8 @@
 // A matmul's bundle, checked so that nothing in it can reach outside its own memory.
 #pragma once
 
+#include <optional>
+
 #include "evidence/bundle_reader.h"
 #include "sensors/matmul/kernels.h"
 
@@ -14,6 +16,8 @@ struct SavedCase {
   Ticket ticket;
   Operands block;
   Position origin;
+  /// For a product: what the reference may assume of the kernel that computed the saved output.
+  std::optional<uint8_t> bound_fraction_bits;
 };
 
 }  // namespace aegis

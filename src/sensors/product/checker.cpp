@@ -1,0 +1,214 @@
+// Decides which products are checked, and carries that out.
+#include "core/session.h"
+#include "sensors/matmul/executor.h"
+#include "sensors/product/call.h"
+
+namespace aegis {
+namespace {
+
+constexpr int kTf32Bits = 10;
+
+struct ProductDevice {
+  ProductDevice(Backend& backend, Host& host)
+      : executor(backend, host, no_kernel), kernels(make_product_kernels(backend.device())) {}
+
+  MatmulKernel no_kernel;
+  /// Only for copies, and for what it knows of the device's arithmetic.
+  Executor executor;
+  std::unique_ptr<ProductKernels> kernels;
+};
+
+/// The part of the output that the kernel writes. It waits for the device, so it is for drills.
+Matrices written_part(const ProductProblem& problem, Backend& backend, Stream stream) {
+  const Matrices& out = problem.out;
+  if (problem.split != Split::kRows && problem.split != Split::kCols) return out;
+  int32_t end = 0;
+  backend.download(&end, problem.ends.address({0, 0, problem.groups - 1}), sizeof(end), stream);
+  end = std::max(end, 0);
+  return problem.split == Split::kRows ? out.part({}, 1, end, out.cols)
+                                       : out.part({}, 1, out.rows, end);
+}
+
+}  // namespace
+
+struct ProductPlan {
+  ProductChecker* checker = nullptr;
+  ProductDevice* device = nullptr;
+  Site* site = nullptr;
+  double flops = 0;
+  std::optional<uint64_t> draw;
+  std::optional<Shot> shot;
+  /// What the output held, if the kernel adds to it.
+  Scratch kept;
+};
+
+class ProductChecker {
+ public:
+  explicit ProductChecker(std::shared_ptr<Session> session) : session_(std::move(session)) {}
+
+  std::unique_ptr<ProductPlan> plan(const ProductSummary& summary) {
+    if (!session_->enter(summary.where.pass)) return nullptr;
+    try {
+      return prepare(summary);
+    } catch (const std::exception& error) {
+      warn(error);
+      return skip("check failed", summary.flops);
+    }
+  }
+
+  void keep(ProductPlan& plan, const TensorView& out) {
+    try {
+      const Meter meter = session_->governor().time_check(*plan.site, plan.flops);
+      plan.kept = plan.device->executor.copy_of(matrices_of(out));
+    } catch (const std::exception& error) {
+      warn(error);
+    }
+  }
+
+  void finish(ProductPlan& plan, const ProductOperator& op, const Product& call) {
+    try {
+      if (const char* reason = check(plan, op, call)) skip(reason, plan.flops);
+    } catch (const std::exception& error) {
+      warn(error);
+      skip("check failed", plan.flops);
+    }
+  }
+
+  std::nullptr_t skip(std::string_view reason, double flops) {
+    session_->coverage().unchecked(SensorId::kMatmul, reason, flops);
+    return nullptr;
+  }
+
+ private:
+  std::unique_ptr<ProductPlan> prepare(const ProductSummary& summary) {
+    const char* part = summary.where.pass != Pass::kBackward ? "forward"
+                       : summary.over_tokens                 ? "wgrad"
+                                                             : "dgrad";
+    Site& site =
+        session_->sites().find({SensorId::kMatmul, summary.where.layer, part, summary.device,
+                                hash_of(ProductTicket::kMark, summary.width)});
+    const auto draw = session_->governor().admit(site, session_->step(), summary.flops);
+    Injector& injector = session_->injector();
+    const bool aimed_at = injector.aims_at("matmul") || injector.aims_at("store");
+    const auto shot =
+        aimed_at && summary.flops > 0 ? injector.due(part, session_->step()) : std::nullopt;
+    if (!draw && !shot) return skip("not sampled", summary.flops);
+    ProductDevice* device = device_for(summary.device);
+    if (device == nullptr) return skip("device not supported", summary.flops);
+    if (device->executor.backend().capturing(device->executor.stream()))
+      return skip("captured in a CUDA graph", summary.flops);
+    return std::make_unique<ProductPlan>(
+        ProductPlan{this, device, &site, summary.flops, draw, shot, {}});
+  }
+
+  /// Returns why the call was not checked, or null if it was.
+  const char* check(ProductPlan& plan, const ProductOperator& op, const Product& call) {
+    Backend& backend = plan.device->executor.backend();
+    if (!is_well_formed(call, backend.device())) return "unsupported form";
+    ProductTicket ticket;
+    ticket.op = &op;
+    ticket.problem = problem_of(call);
+    ticket.in_place = ticket.problem.addend.data == call.out.data;
+    ticket.fast_accumulation = call.fast_accumulation;
+    ticket.site = plan.site->id;
+    ticket.step = session_->step();
+    if (plan.shot) spoil(plan, ticket);
+    if (!plan.draw) return "not sampled";
+    if (ticket.in_place) {
+      const Matrices& kept = plan.kept.view;
+      const Matrices& out = ticket.problem.out;
+      if (!kept.present() || kept.batch != out.batch || kept.rows != out.rows ||
+          kept.cols != out.cols) {
+        return "check failed";
+      }
+      ticket.problem.addend = kept;
+    }
+
+    const Meter meter = session_->governor().time_check(*plan.site, plan.flops);
+    const Mode mode = session_->mode(backend);
+    if (mode.fp16_accumulation && call.a.values.dtype == DType::kFloat16)
+      return "fp16 accumulation";
+    ticket.mode = mode.digest;
+    ticket.widening = plan.site->tolerance.next();
+    const auto weights = static_cast<uint32_t>(*plan.draw);
+    ticket.row_weights = weights & ~1U;
+    ticket.col_weights = weights >> 16 | 1U;
+    describe_arithmetic(ticket, call, *plan.device, mode);
+    plan.device->kernels->check(ticket, backend, session_->host());
+    session_->coverage().checked(SensorId::kMatmul, call.only_empty_groups ? "empty groups" : "own",
+                                 plan.flops,
+                                 call.only_empty_groups ? 0 : ticket.problem.out.blocks());
+    return nullptr;
+  }
+
+  static void describe_arithmetic(ProductTicket& ticket, const Product& call,
+                                  const ProductDevice& device, const Mode& mode) {
+    const Backend& backend = device.executor.backend();
+    // FP8 goes through tensor cores on a GPU, and through fp32 on the CPU.
+    const DType fp8_like =
+        backend.device().kind == DeviceKind::kCuda ? DType::kBFloat16 : DType::kFloat32;
+    const DType dtype = call.a.fp8 != Fp8::kNone ? fp8_like : call.a.values.dtype;
+    const int allowed = std::min<int>(mode.fp32_fraction_bits, call.always_tf32 ? kTf32Bits : 23);
+    const int bits = dtype == DType::kFloat32 ? allowed : 23;
+    model_round_off(ticket, call, backend,
+                    device.executor.kernels().arithmetic(Route::kOwn, dtype, bits), bits);
+  }
+
+  void spoil(const ProductPlan& plan, const ProductTicket& ticket) {
+    Backend& backend = plan.device->executor.backend();
+    const Stream stream = plan.device->executor.stream();
+    const Matrices out = written_part(ticket.problem, backend, stream);
+    const Target target{out, {}, out.dtype, drill_kind(ticket)};
+    if (const auto fault = session_->injector().aim(*plan.shot, target, backend, stream))
+      backend.spoil(out, *fault, stream);
+  }
+
+  ProductDevice* device_for(Device device) {
+    Backend* backend = session_->devices().get(device);
+    if (backend == nullptr) return nullptr;
+    const std::scoped_lock lock(mutex_);
+    auto& state = devices_[Devices::slot(device)];
+    if (!state) state = std::make_unique<ProductDevice>(*backend, session_->host());
+    return state.get();
+  }
+
+  void warn(const std::exception& error) {
+    session_->warnings().warn("a matmul could not be checked", error.what());
+  }
+
+  std::shared_ptr<Session> session_;
+  std::mutex mutex_;
+  std::array<std::unique_ptr<ProductDevice>, Devices::kSlots> devices_;
+};
+
+ProductCheck::ProductCheck(std::unique_ptr<ProductPlan> plan) : plan_(std::move(plan)) {}
+ProductCheck::ProductCheck() = default;
+ProductCheck::ProductCheck(ProductCheck&&) noexcept = default;
+ProductCheck& ProductCheck::operator=(ProductCheck&&) noexcept = default;
+ProductCheck::~ProductCheck() = default;
+
+void ProductCheck::keep(const TensorView& out) {
+  if (plan_ && plan_->draw) plan_->checker->keep(*plan_, out);
+}
+
+void ProductCheck::note_race() {
+  if (plan_) plan_->site->raced = true;
+}
+
+void ProductCheck::finish(const ProductOperator& op, const Product& call) {
+  if (const auto plan = std::move(plan_)) plan->checker->finish(*plan, op, call);
+}
+
+void ProductCheck::skip(std::string_view reason) {
+  if (const auto plan = std::move(plan_)) plan->checker->skip(reason, plan->flops);
+}
+
+ProductSensor::ProductSensor(Guard& guard)
+    : checker_(std::make_unique<ProductChecker>(guard.session())) {}
+ProductSensor::~ProductSensor() = default;
+
+ProductCheck ProductSensor::begin(const ProductSummary& summary) {
+  return ProductCheck(checker_->plan(summary));
+}
+
+}  // namespace aegis
