@@ -1,6 +1,7 @@
 #include "sensors/matmul/checker.h"
 
 #include "sensors/matmul/call.h"
+#include "sensors/product/task.h"
 
 namespace aegis {
 namespace {
@@ -170,8 +171,10 @@ void MatmulChecker::finish(MatmulPlan& plan, const TensorView& out) {
 }
 
 std::unique_ptr<Task> MatmulChecker::open(const Delivery& delivery, Backend& backend) {
-  return std::make_unique<MatmulTask>(session_, device_for(backend.device())->executor, round_off_,
-                                      delivery.body<Flag>(), delivery.evidence);
+  Executor& executor = device_for(backend.device())->executor;
+  if (auto product = open_product(session_, executor, round_off_, delivery)) return product;
+  return std::make_unique<MatmulTask>(session_, executor, round_off_, delivery.body<Flag>(),
+                                      delivery.evidence);
 }
 
 void MatmulChecker::idle() {

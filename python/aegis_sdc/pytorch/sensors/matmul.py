@@ -17,16 +17,10 @@ _CHECKED = {
     "addmm": ("", ".out", "_"),
     "baddbmm": ("", ".out", "_"),
 }
-_ONLY_COUNTED = (
-    *(f"{name}.{overload}" for name in _CHECKED for overload in ("dtype", "dtype_out")),
-    *(
-        name + overload
-        for name in ("_addmm_activation", "_int_mm", "_scaled_mm", "_scaled_mm_v2", "addbmm")
-        for overload in ("", ".out")
-    ),
-    "_grouped_mm",
-    "_scaled_grouped_mm",
-    "_scaled_grouped_mm_v2",
+_ONLY_COUNTED = tuple(
+    name + overload
+    for name in ("_addmm_activation", "_int_mm", "addbmm")
+    for overload in ("", ".out")
 )
 
 
@@ -94,5 +88,5 @@ def install() -> None:
             form = native.Form(operator.removesuffix(".out"), rank, "add" in name, suffix == "_")
             intercept(operator, functools.partial(_checking, form))
     for name in _ONLY_COUNTED:
-        reason = f"aten::{name.removesuffix('.out').removesuffix('_out')} is not supported"
+        reason = f"aten::{name.removesuffix('.out')} is not supported"
         intercept(f"aten::{name}", functools.partial(_counting, reason))
