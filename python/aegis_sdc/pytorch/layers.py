@@ -37,6 +37,7 @@ class Layers:
         self._guard = guard
         self._modules: dict[int, tuple[int, str, weakref.ref[torch.nn.Module]]] = {}
         self._lines: dict[tuple[CodeType, int], int] = {}
+        self._names = {0: ""}
         self._node_numbers = [-1] * _NODES_REMEMBERED
         self._node_layers = [0] * _NODES_REMEMBERED
 
@@ -107,4 +108,10 @@ class Layers:
         return layer
 
     def _layer(self, name: str) -> int:
-        return self._guard.layer(name.encode(errors="replace"))
+        layer = self._guard.layer(name.encode(errors="replace"))
+        self._names.setdefault(layer, name)
+        return layer
+
+    def part_of(self, layer: int, suffix: str) -> int:
+        """The layer whose name is that one's, continued."""
+        return self._layer((self._names[layer] + suffix).lstrip(". ")) if suffix else layer

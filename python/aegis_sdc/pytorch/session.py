@@ -14,7 +14,7 @@ import torch
 
 from aegis_sdc import _native
 from aegis_sdc.guard import WrongResult
-from aegis_sdc.pytorch import runtime, sensors, steps
+from aegis_sdc.pytorch import compiled, runtime, sensors, steps
 from aegis_sdc.pytorch.layers import FORWARD, Layers
 from aegis_sdc.pytorch.mode import read_mode
 from aegis_sdc.settings import Settings
@@ -46,6 +46,8 @@ class Session:
     def locate(self) -> tuple[int, int]:
         """Where the running operator belongs. A program without steps is stopped from here."""
         where = self.layers.locate()
+        if compiled.running.graph is not None:
+            where = compiled.refine(self.layers, where)
         if where[1] == FORWARD and self.native.must_stop:
             raise WrongResult
         return where
@@ -106,6 +108,7 @@ def _install() -> None:
     _native.use_exchange_table(table)
     for module in sensors.modules().values():
         module.install()
+    compiled.install()
     steps.install()
     atexit.register(_at_exit)
     os.register_at_fork(after_in_child=_after_fork)
