@@ -93,7 +93,7 @@ def rule_of(family: Family, values: Values, tensors: Tensors) -> native.Rule:
     return rule
 
 
-def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
+def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
     """Not by address, which the allocator gives again to a tensor that is rebuilt."""
     storage = weakref.ref(tensor.untyped_storage())
     return storage, tensor.storage_offset(), tensor.shape, tensor.stride()
@@ -101,9 +101,9 @@ def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 def fingerprint(values: Values) -> tuple[Any, ...]:
     """Equal in both passes if the backward one gets the forward one's own tensors and options."""
-    tensors = (values.get(name) for name in ("q", "k", "v", "bias", "out", "lse"))
+    tensors = (values.get(name) for name in ("q", "k", "v", "bias", "out"))
     return (
-        *(x if x is None else _identity(x) for x in tensors),
+        *(x if x is None else identity(x) for x in tensors),
         *_window(values),
         *(values.get(name) for name in ("scale", "softcap", "dropout_p")),
     )

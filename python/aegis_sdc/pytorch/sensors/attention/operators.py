@@ -1,8 +1,7 @@
 """The attention operators, with one name for each argument however an operator spells it."""
 
 import dataclasses
-import functools
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -51,6 +50,13 @@ NEUTRAL: Values = {
 }
 
 
+class Adapter(Protocol):
+    def read(self, args: tuple[Any, ...], kwargs: Values, result: Any) -> tuple[Values, Any] | str:
+        """A call's values and its result, or else the name of what is not supported in it."""
+
+    def __call__(self, values: Values) -> Any: ...
+
+
 class Operator:
     def __init__(self, name: str) -> None:
         namespace, _, packet = name.partition("::")
@@ -61,16 +67,13 @@ class Operator:
         self._unknown = [n for n in self._defaults if n not in _SPELLINGS and n not in NEUTRAL]
         self._required = {a.name for a in arguments if not a.has_default_value()}
 
-    def bind(self, args: tuple[Any, ...], kwargs: Values) -> Values:
+    def read(self, args: tuple[Any, ...], kwargs: Values, result: Any) -> tuple[Values, Any] | str:
         values = self._defaults | dict(zip(self._defaults, args, strict=False))
-        return values | {self._names[name]: value for name, value in kwargs.items()}
-
-    def unknown_argument(self, values: Values) -> str | None:
-        """The first argument in use whose meaning is not known here."""
+        values |= {self._names[name]: value for name, value in kwargs.items()}
         for name in self._unknown:
             if isinstance(values[name], torch.Tensor) or values[name] != self._defaults[name]:
                 return str(name)
-        return None
+        return values, result
 
     def __call__(self, values: Values) -> Any:
         return self._overload(
@@ -96,9 +99,14 @@ class Family:
     align_ends: bool = False
 
 
-@functools.cache
-def operator(name: str) -> Operator:
-    return Operator(name)
+#: By name. Those that are not operators of PyTorch's are added as they are hooked.
+adapters: dict[str, Adapter] = {}
+
+
+def operator(name: str) -> Adapter:
+    if name not in adapters:
+        adapters[name] = Operator(name)
+    return adapters[name]
 
 
 _SDPA = "aten::_scaled_dot_product_"
@@ -141,11 +149,20 @@ PACKAGES = {
     )
 }
 
+TRANSFORMER_ENGINE = Family(
+    "transformer_engine::fused_attn_fwd",
+    "transformer_engine::fused_attn_bwd",
+    "out lse saved",
+    heads_first=False,
+)
+
 ONLY_COUNTED = (
     "aten::_efficient_attention_backward",
     "aten::_scaled_dot_product_fused_attention_overrideable_backward",
 )
 
 BY_BACKWARD = {
-    family.backward: family for families in (PYTORCH, *PACKAGES.values()) for family in families
+    family.backward: family
+    for families in (PYTORCH, (TRANSFORMER_ENGINE,), *PACKAGES.values())
+    for family in families
 }

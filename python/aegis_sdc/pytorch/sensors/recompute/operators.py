@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._higher_order_ops.wrap import TagActivationCheckpoint
 
 from aegis_sdc._native import recompute as native
 from aegis_sdc.pytorch import runtime
 from aegis_sdc.pytorch.interception import Kernel, intercept, observe
+from aegis_sdc.pytorch.patching import wrap_on_import
 from aegis_sdc.pytorch.sensors.recompute import influences
 from aegis_sdc.pytorch.sensors.recompute.passes import Pass, Shield, running
 from aegis_sdc.pytorch.sensors.recompute.tensors import tensors_in, view_of
@@ -125,17 +125,13 @@ def _overloads(name: str) -> list[str]:
     return [full for full in names if _C._dispatch_has_kernel(full)]
 
 
-def _watch_compiler() -> None:
-    operator: Any = TagActivationCheckpoint
-    call = operator.__call__
-
-    @functools.wraps(call)
-    def tagged(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _noting_checkpoints(call: Kernel) -> Kernel:
+    def noting(*args: Any, **kwargs: Any) -> Any:
         global _compiled_checkpoints
         _compiled_checkpoints = True
-        return call(self, *args, **kwargs)
+        return call(*args, **kwargs)
 
-    operator.__call__ = tagged
+    return noting
 
 
 def install() -> None:
@@ -148,4 +144,6 @@ def install() -> None:
     for name in _RANDOM:
         for operator in _overloads(name):
             observe(operator, functools.partial(_drawing, f"aten::{name}"))
-    _watch_compiler()
+    # Dynamo meets every checkpoint. The later stages are skipped if their result is in the cache.
+    tracer = "CheckpointHigherOrderVariable._call_function"
+    wrap_on_import("torch._dynamo.variables.higher_order_ops", tracer, _noting_checkpoints)

@@ -20,7 +20,13 @@ _TORCH = "torch.utils.checkpoint"
 #: Each has a `CheckpointFunction` whose `forward(ctx, run_function, option, *args)` calls the
 #: function and keeps it for `backward`. PyTorch's option is `preserve_rng_state`; the others always
 #: restore the generators.
-_PACKAGES = (_TORCH, "megatron.core.", "deepspeed.runtime.activation_checkpointing.")
+_PACKAGES = (
+    _TORCH,
+    "megatron.core.",
+    "deepspeed.runtime.activation_checkpointing.",
+    "transformer_engine.pytorch.",
+)
+_NAMES = ("CheckpointFunction", "_CheckpointFunction")
 
 
 class Repeated(Generic[P, Result]):
@@ -68,7 +74,7 @@ def _record_outputs(current: Pass, walk: Walk, result: Any) -> None:
 
 
 def _patch(function: Any) -> None:
-    if function.__name__ != "CheckpointFunction" or not function.__module__.startswith(_PACKAGES):
+    if function.__name__ not in _NAMES or not function.__module__.startswith(_PACKAGES):
         return
     forward, is_torch = function.forward, function.__module__ == _TORCH
     if list(inspect.signature(forward).parameters)[:2] != ["ctx", "run_function"]:
