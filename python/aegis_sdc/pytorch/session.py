@@ -14,7 +14,7 @@ import torch
 
 from aegis_sdc import _native, job, seats
 from aegis_sdc.guard import WrongResult
-from aegis_sdc.pytorch import bubbles, runtime, savers, sensors, steps
+from aegis_sdc.pytorch import bubbles, compiled, runtime, savers, sensors, steps
 from aegis_sdc.pytorch.checkpoints import Checkpoints
 from aegis_sdc.pytorch.interception import timing_the_crossing
 from aegis_sdc.pytorch.layers import FORWARD, Layers
@@ -46,6 +46,8 @@ class Session:
     def locate(self) -> tuple[int, int]:
         """Where the running operator belongs. A program without steps is stopped from here."""
         where = self.layers.locate()
+        if compiled.running.graph is not None:
+            where = compiled.refine(self.layers, where)
         if where[1] == FORWARD and self.native.must_stop:
             raise WrongResult
         return where
@@ -118,6 +120,7 @@ def _install() -> None:
     with timing_the_crossing():
         for module in sensors.modules().values():
             module.install()
+    compiled.install()
     steps.install()
     savers.install()
     bubbles.install()
