@@ -17,17 +17,17 @@ class Settings:
     on_sdc: str = "stop"
     inject: str = ""
     on_finding: str = ""
-        gate: bool = False
+    gate: bool = False
     attention: str = "own"
     attempt: int | None = None
 
     def to_options(self) -> _native.Options:
         """Raise ValueError, naming the cause, if a setting is wrong."""
-                if self.attention not in ("own", "fused"):
+        if self.attention not in ("own", "fused"):
             raise ValueError(f"attention must be 'own' or 'fused'; got '{self.attention}'")
         options = _native.Options(self.out, self.budget, self.on_sdc, self.inject)
         options.on_finding = os.fsencode(self.on_finding)
-                options.gate = self.gate
+        options.gate = self.gate
         options.attempt = self.attempt
         return options
 
