@@ -45,7 +45,7 @@ class Guard:
         """Mark the end of a step where no `torch.optim` optimizer does."""
         self._session.steps.mark_by_hand()
 
-        def bubble(self) -> None:
+    def bubble(self) -> None:
         """Say that the device is about to be idle, so that pending replays run now, for free."""
         self._session.native.bubble()
 
@@ -95,7 +95,7 @@ def protect(
     budget: str = Settings.budget,
     on_sdc: str = Settings.on_sdc,
     inject: str | None = None,
-        on_finding: str | None = None,
+    on_finding: str | None = None,
     gate: bool = Settings.gate,
     attention: str = Settings.attention,
 ) -> Guard:

@@ -29,9 +29,7 @@ int64_t Guard::steps() const { return session_->step(); }
 
 std::vector<Finding> Guard::findings() const { return session_->journal().findings(); }
 
-bool Guard::must_stop() const {
-  return session_->options().on_sdc == OnSdc::kStop && session_->journal().found_wrong_result();
-}
+bool Guard::must_stop() const { return session_->must_stop(); }
 
 std::string Guard::report() const { return session_->report(); }
 

@@ -103,6 +103,15 @@ void Session::settle(Outcome outcome) {
                                  backend != nullptr ? backend->identity() : DeviceIdentity{},
                                  injector_.fired() > 0, verifier_.earliest_pending_step()};
   journal_.record(std::move(found), context);
+  if (peers_ && options_.on_sdc == OnSdc::kStop && journal_.found_wrong_result())
+    peers_->announce_stop();
+}
+
+bool Session::must_stop() {
+  if (options_.on_sdc != OnSdc::kStop || !(journal_.found_wrong_result() || stopped_by_peer_))
+    return false;
+  stop_noticed_ = true;
+  return true;
 }
 
 void Session::end_step() {
@@ -196,6 +205,7 @@ void Session::close() {
     const std::scoped_lock lock(watcher_mutex_);
     watcher_ = {};
   }
+  if (peers_) shielded("the other ranks were not left in order", [&] { peers_->leave(); });
   finished_ = true;
   if (!used_) return;
   if (injector_.active() && injector_.fired() == 0) {

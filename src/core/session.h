@@ -18,6 +18,20 @@
 
 namespace aegis {
 
+/// The other processes of the job, as a session sees them.
+class Peers {
+ public:
+  Peers() = default;
+  Peers(const Peers&) = delete;
+  Peers& operator=(const Peers&) = delete;
+  virtual ~Peers() = default;
+
+  /// This process has a wrong result that ends the job.
+  virtual void announce_stop() = 0;
+  /// Everything is settled, and the session has closed.
+  virtual void leave() = 0;
+};
+
 class Session {
  public:
   Session(Options options, std::shared_ptr<Host> host);
@@ -37,6 +51,10 @@ class Session {
 
   /// Throws if the session already has that sensor.
   void attach(SensorId id, std::unique_ptr<Sensor> sensor);
+  /// Null if the session has no such sensor.
+  Sensor* sensor(SensorId id) { return sensors_[static_cast<int>(id)]; }
+  /// Call before the first operation.
+  void attach(std::unique_ptr<Peers> peers) { peers_ = std::move(peers); }
 
   /// A sensor calls this before each operation, and leaves it alone if the session is closed.
   [[nodiscard]] bool enter(Pass pass);
@@ -46,6 +64,12 @@ class Session {
 
   /// Counts or records an outcome. A sensor may reach one without a task.
   void settle(Outcome outcome);
+
+  /// Says that another process of the job has a wrong result that ends the job.
+  void stop_for_peer() { stopped_by_peer_ = true; }
+  /// For the program, which is taken to obey.
+  [[nodiscard]] bool must_stop();
+  [[nodiscard]] bool stop_was_noticed() const { return stop_noticed_; }
 
   /// Whether something other than the calling thread may write an operation's operands.
   [[nodiscard]] bool writes_may_race() const { return writes_may_race_; }
@@ -101,6 +125,10 @@ class Session {
   std::atomic<bool> used_ = false;
   std::atomic<std::thread::id> first_thread_;
   std::atomic<bool> writes_may_race_ = false;
+  std::atomic<bool> stopped_by_peer_ = false;
+  std::atomic<bool> stop_noticed_ = false;
+  /// Its thread uses the sensors, so it comes after them.
+  std::unique_ptr<Peers> peers_;
 
   std::mutex marker_mutex_;
   std::optional<StepMarker> marker_;

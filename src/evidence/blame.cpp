@@ -79,8 +79,12 @@ Json conclude(const std::vector<const Json*>& wrong, const std::map<std::string,
                            finding->at("device") == "cpu" ? " ranks." : " devices."));
   }
   if (const Json* finding = example["unclear"]) {
-    add("unclear", concat("A device or software may be at fault for ", describe_place(*finding),
-                          ": replay the evidence on a device that has not failed."));
+    add("unclear",
+        finding->value("tie", false)
+            ? concat("One of two replicas is at fault for ", describe_place(*finding),
+                     ": run preflight on both.")
+            : concat("A device or software may be at fault for ", describe_place(*finding),
+                     ": replay the evidence on a device that has not failed."));
   }
   return {{"on", on},
           {"devices", devices},
@@ -166,6 +170,8 @@ Json assign_blame(Json& findings, const Json& processes) {
     if (!is_wrong_result(finding)) continue;
     Pattern& pattern = sites[site_of(finding)];
     const std::string unit = unit_id(finding, finding);
+    // Two replicas that differ are both named, for the fault of one.
+    if (finding.value("tie", false)) continue;
     pattern.units.insert(unit);
     const auto first = pattern.first_unit_by_step.emplace(finding.at("step"), unit).first;
     pattern.shared_step |= first->second != unit;
@@ -185,7 +191,7 @@ Json assign_blame(Json& findings, const Json& processes) {
     if (!is_wrong_result(finding)) continue;
     const Pattern& pattern = sites.at(site_of(finding));
     // A fault that repeats looks like a kernel's bug until another device gets the site right.
-    const bool alone = pattern.units.size() == 1 &&
+    const bool alone = pattern.units.size() == 1 && !finding.value("tie", false) &&
                        (finding["verdict"] == "corruption" || has_peer(finding, by_model));
     finding["blame"] = pattern.points_to_software() ? "software" : alone ? "device" : "unclear";
     (finding["drill"] == true ? drills : real).push_back(&finding);

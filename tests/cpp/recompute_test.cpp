@@ -16,6 +16,13 @@ using Rulings = std::vector<std::pair<Verdict, int64_t>>;
 /// Feeds a history one pass per step.
 class Passes {
  public:
+  explicit Passes(bool gated = false) : history_(false, gated) {}
+
+  Passes& conclude() {
+    if (const auto ruling = history_.conclude())
+      rulings_.emplace_back(ruling->verdict, ruling->step);
+    return *this;
+  }
   Passes& then(int count, Kind kind = Kind::kNone, const char* place = "y", uint64_t shapes = 0) {
     Difference difference;
     difference.kind = kind;
@@ -30,7 +37,7 @@ class Passes {
   [[nodiscard]] Rulings rulings() const { return rulings_; }
 
  private:
-  History history_{false};
+  History history_;
   int64_t step_ = 0;
   Rulings rulings_;
 };
@@ -41,6 +48,19 @@ TEST(RecomputeHistory, NeedsFiftyMatchesBeforeAndThreeAfter) {
   EXPECT_EQ(Passes().then(49).then(1, Kind::kActivation).then(3).rulings(),
             (Rulings{{Verdict::kSuspect, 49}}));
   EXPECT_EQ(Passes().then(50).then(1, Kind::kActivation).then(2).rulings(), Rulings{});
+}
+
+TEST(RecomputeHistory, TheGateStopsAtOnceOnlyAfterACleanHistory) {
+  const auto ruled = [](bool gated, int matches, Kind kind, uint64_t shapes = 0) {
+    return Passes(gated).then(matches).then(1, kind, "y", shapes).conclude().rulings().at(0).first;
+  };
+  EXPECT_EQ(ruled(true, 2, Kind::kActivation), Verdict::kCorruption);
+  EXPECT_EQ(ruled(true, 2, Kind::kInput), Verdict::kCorruption);
+  EXPECT_EQ(ruled(false, 9, Kind::kActivation), Verdict::kSuspect);
+  EXPECT_EQ(ruled(true, 1, Kind::kActivation), Verdict::kSuspect);
+  EXPECT_EQ(ruled(true, 9, Kind::kStructure), Verdict::kSuspect);
+  EXPECT_EQ(ruled(true, 9, Kind::kActivation, 7), Verdict::kSuspect);
+  EXPECT_EQ(ruled(true, 0, Kind::kActivation), Verdict::kUnrepeatable);
 }
 
 TEST(RecomputeHistory, NeedsAMatchWithTheSameShapes) {

@@ -3,6 +3,7 @@ import os
 import pytest
 import torch
 
+from ranks_support import Jobs
 from support import Command
 
 #: With this set, a missing GPU fails the GPU tests instead of leaving them out.
@@ -30,3 +31,11 @@ def out(tmp_path):
 @pytest.fixture
 def command(tmp_path):
     return Command(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def jobs():
+    """Runs jobs of several ranks."""
+    jobs = Jobs()
+    yield jobs
+    jobs.close()

@@ -63,6 +63,11 @@ class Layers:
             self._node_numbers[slot], self._node_layers[slot] = number, layer
         return layer, FORWARD if node is None else RECOMPUTE
 
+    def modules(self) -> list[tuple[str, torch.nn.Module]]:
+        """Those that have been named so far, with their names."""
+        known = [(name, module()) for _, name, module in list(self._modules.values())]
+        return [(name, module) for name, module in known if module is not None]
+
     def _name_modules(self, innermost: FrameType) -> int:
         """Name every module under the outermost one on the stack that has no name yet."""
         stack = []

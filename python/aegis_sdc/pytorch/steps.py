@@ -1,18 +1,34 @@
 """Counts one step per round of optimizer steps, however many optimizers there are."""
 
+import functools
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch._compile import _disable_dynamo
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from aegis_sdc.pytorch import runtime
 
 _MOST_ABSENCES = 8
 _STEP_CALL = torch.optim.Optimizer.profile_hook_step(print).__code__
+
+
+class Observer(Protocol):
+    def wants_updates(self) -> bool:
+        """Whether `before_update` has anything to do."""
+
+    def before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        """The gradients are there, and the optimizer has not used them yet."""
+
+    def after_update(self, optimizer: torch.optim.Optimizer) -> None: ...
+
+    def before_step_ends(self) -> None: ...
 
 
 class Steps:
@@ -22,11 +38,36 @@ class Steps:
     """
 
     def __init__(self, end_step: Callable[[], None]) -> None:
-        self._end_step = end_step
+        self._end_own_step = end_step
+        self._observer: Observer | None = None
         #: The rounds that each has sat out.
         self._members = weakref.WeakKeyDictionary[torch.optim.Optimizer, int]()
         self._stepped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._optimizer_ended_step = False
+
+    def observe(self, observer: Observer) -> None:
+        self._observer = observer
+        self._hook_updates_if_wanted()
+
+    def before_step(
+        self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        """Return the step's new arguments, if its gradients come from a closure."""
+        if (observer := self._observer) is None or not observer.wants_updates():
+            return None
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            observer.before_update(optimizer)
+            return None
+
+        def observed(*args: Any, **kwargs: Any) -> Any:
+            loss = closure(*args, **kwargs)
+            observer.before_update(optimizer)
+            return loss
+
+        if len(args) > 1:
+            return (args[0], observed, *args[2:]), kwargs
+        return args, kwargs | {"closure": observed}
 
     def optimizer_stepped(self, optimizer: torch.optim.Optimizer) -> None:
         if self._members and not self._stepped and optimizer not in self._members:
@@ -35,6 +76,8 @@ class Steps:
             return
         if optimizer in self._stepped:
             self._end_round()
+        if self._observer is not None:
+            self._observer.after_update(optimizer)
         self._stepped.add(optimizer)
         if len(self._stepped) >= len(self._members) and self._stepped.issuperset(self._members):
             self._end_round()
@@ -52,18 +95,43 @@ class Steps:
         self._optimizer_ended_step = True
         self._end_step()
 
+    def _end_step(self) -> None:
+        if self._observer is not None:
+            self._observer.before_step_ends()
+            self._hook_updates_if_wanted()
+        self._end_own_step()
 
-@_disable_dynamo
-def _after_optimizer_step(optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:
-    if (session := runtime.current()) is None:
-        return
-    # An optimizer may wrap another, or call its base class.
+    def _hook_updates_if_wanted(self) -> None:
+        if self._observer is not None and self._observer.wants_updates():
+            _hook_updates()
+
+
+def _is_outermost_step() -> bool:
+    """An optimizer may wrap another, or call its base class."""
     depth, frame = 0, sys._getframe().f_back
     while frame is not None:
         depth += frame.f_code is _STEP_CALL
         frame = frame.f_back
-    if depth <= 1:
+    return depth <= 1
+
+
+@_disable_dynamo
+def _before_optimizer_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+    if (session := runtime.current()) is None or not _is_outermost_step():
+        return None
+    return session.steps.before_step(optimizer, args, kwargs)
+
+
+@_disable_dynamo
+def _after_optimizer_step(optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:
+    if (session := runtime.current()) is not None and _is_outermost_step():
         session.steps.optimizer_stepped(optimizer)
+
+
+@functools.cache
+def _hook_updates() -> None:
+    """Only on demand, since a hook breaks the graph of a compiled optimizer."""
+    register_optimizer_step_pre_hook(_before_optimizer_step)
 
 
 def install() -> None:

@@ -1,6 +1,7 @@
 #include "sensors/matmul/checker.h"
 
 #include "sensors/matmul/call.h"
+#include "sensors/outlier/sensor.h"
 
 namespace aegis {
 namespace {
@@ -100,6 +101,7 @@ std::unique_ptr<MatmulPlan> MatmulChecker::prepare(const Matmul& call, Site& sit
                       .site = site.id,
                       .widening = widening,
                       .step = session_.step()};
+  if (draw) plan->job.peak = OutlierSensor::peak_for(session_, site, executor.backend());
   if (is_in_place(call) && has_addend(call))
     plan->addend = executor.copy_of(operands_of(call).addend);
   return plan;

@@ -5,6 +5,7 @@
 #include "backend/backend.h"
 #include "sensors/matmul/arithmetic.h"
 #include "sensors/matmul/synthetic.h"
+#include "sensors/outlier/peak.h"
 
 namespace aegis {
 
@@ -100,6 +101,8 @@ struct Job {
   Fault fault;
   Position inspected;  ///< In the whole output, and inside this panel.
   Inspection* inspection = nullptr;
+  /// If present, `kJudge` raises it to the worst score.
+  ResidualPeak* peak = nullptr;
 };
 
 class MatmulKernels {

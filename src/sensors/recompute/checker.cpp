@@ -14,7 +14,9 @@ std::string hexadecimal(uint64_t value) {
 }  // namespace
 
 RecomputeChecker::Record& RecomputeChecker::record_of(const Site& site) {
-  return records_.try_emplace(&site, Record{History(!session_.options().budget)}).first->second;
+  const Options& options = session_.options();
+  const bool gated = options.gate && options.on_sdc == OnSdc::kStop;
+  return records_.try_emplace(&site, Record{History(!options.budget, gated)}).first->second;
 }
 
 std::shared_ptr<Segment> RecomputeChecker::admit(const SiteKey& key) {

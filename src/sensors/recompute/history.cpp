@@ -1,5 +1,7 @@
 #include "sensors/recompute/history.h"
 
+#include <utility>
+
 #include "core/text.h"
 
 namespace aegis {
@@ -64,6 +66,7 @@ std::vector<Ruling> History::observe(const Difference& difference, int64_t step)
 
 std::optional<Ruling> History::match(uint64_t shapes, int64_t step) {
   ++matches_;
+  if (std::exchange(last_matched_step_, step) != step) ++matched_steps_;
   if (matched_shapes_.size() < kMostShapes) matched_shapes_.insert(shapes);
   if (!open_ || ++open_->matches_after < kMatchesAfter) return std::nullopt;
 
@@ -98,7 +101,11 @@ std::optional<Ruling> History::mismatch(const Difference& difference, int64_t st
   if (!difference.explanation.empty()) return retire(difference, open_ ? open_->step : step);
   // Even a changed input waits for later passes: the program may have begun to write it for good.
   if (!open_) {
-    open_ = Open{.difference = difference, .step = step, .matches_before = matches_, .place = {}};
+    open_ = Open{.difference = difference,
+                 .step = step,
+                 .matches_before = matches_,
+                 .clean_steps_before = matched_steps_ - (last_matched_step_ == step ? 1 : 0),
+                 .place = {}};
     watch();
     return std::nullopt;
   }
@@ -115,8 +122,24 @@ std::optional<Ruling> History::mismatch(const Difference& difference, int64_t st
   return ruling;
 }
 
+bool History::breaks_clean_history() const {
+  const Difference& difference = open_->difference;
+  const bool unexplained = difference.kind == Kind::kInput ||
+                           (difference.kind == Kind::kActivation && difference.hazard.empty() &&
+                            matched_shapes_.contains(difference.shapes));
+  return unexplained && !doubted_ && open_->clean_steps_before >= kCleanSteps;
+}
+
 std::optional<Ruling> History::conclude() {
   if (!open_) return std::nullopt;
+  if (gated_ && breaks_clean_history()) {
+    Ruling ruling{Verdict::kCorruption, open_->step, open_->difference,
+                  concat(seen(open_->difference), " The site matched ", open_->matches_before,
+                         " times before, nothing in the program explains it, and the gate cannot "
+                         "wait for later passes.")};
+    open_.reset();
+    return ruling;
+  }
   if (matches_ == 0 && !open_->wanders && !doubted_) return retire(open_->difference, open_->step);
   return suspect(open_->differences > 1
                      ? "The site keeps differing, and no cause was found."

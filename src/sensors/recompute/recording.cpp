@@ -3,6 +3,7 @@
 #include "aegis/recompute.h"
 #include "core/text.h"
 #include "sensors/recompute/checker.h"
+#include "sensors/recompute/drill.h"
 
 namespace aegis {
 namespace {
@@ -28,16 +29,6 @@ uint64_t layout_of(const RawTensor& tensor) {
 template <typename Entry>
 DimOrder order_for(const RawTensor& tensor, const Entry* twin) {
   return twin != nullptr && twin->shape == shape_of(tensor) ? twin->order : memory_order(tensor);
-}
-
-/// Absent unless the tensor is dense and has a type that faults are defined for.
-Matrices drill_view(const RawTensor& tensor) {
-  const RawTensor sorted = in_memory_order(tensor);
-  const Words words = words_of(sorted);
-  if (!tensor.typed || words.rank != 0 || words.bytes == 0) return {};
-  const int64_t cols = tensor.rank == 0 ? 1 : sorted.shape[tensor.rank - 1];
-  return Matrices::dense(tensor.data, tensor.dtype, 1, words.bytes / tensor.element_bytes / cols,
-                         cols);
 }
 
 }  // namespace
@@ -83,19 +74,8 @@ struct RecordingState {
   }
 
   void drill(std::string_view site, std::string_view part, const RawTensor& tensor) {
-    Injector& injector = session->injector();
-    if (!injector.aims_at(site)) return;
-    shielded([&] {
-      const Matrices target = drill_view(tensor);
-      const auto shot = target.present() ? injector.due(part, session->step()) : std::nullopt;
-      if (!shot) return;
-      Backend& backend = checker.backend(tensor.device);
-      Stream stream = session->host().stream(tensor.device);
-      if (backend.capturing(stream)) return;
-      const Target aimed{target, {}, tensor.dtype, hash_of(target.rows, target.cols, target.dtype)};
-      if (const auto fault = injector.aim(*shot, aimed, backend, stream))
-        backend.spoil(target, *fault, stream);
-    });
+    if (session->injector().aims_at(site))
+      shielded([&] { drill_tensor(*session, tensor, part, session->step()); });
   }
 
   /// Unsegmented operators have a recording each, which is added to the pair's.

@@ -52,6 +52,21 @@ TEST_P(Judge, PostsAFaultyBlockWithItsEvidence) {
   EXPECT_EQ(letters(), 1);
 }
 
+TEST_P(Judge, LeavesTheLargestResidualForTheOutlierSensor) {
+  ResidualPeak peak;
+  Job healthy = job_for({.route = GetParam()});
+  Job faulty = faulty_job();
+  healthy.peak = faulty.peak = &peak;
+  faulty.ticket.widening = 2;
+  run(healthy);
+  EXPECT_GT(peak.value, 0);
+  EXPECT_LT(peak.value, 1);
+  run(faulty);
+  run(healthy);
+  ASSERT_EQ(letters(), 1);
+  EXPECT_FLOAT_EQ(peak.value, 2 * flag(0).score);
+}
+
 TEST_P(Judge, AReplayAmongZerosRepeatsTheSums) {
   Job job = job_for({.route = GetParam()});
   job.ticket.tolerance.stored_relative = job.ticket.tolerance.relative = 0;

@@ -127,6 +127,7 @@ class CpuMatmulKernels final : public MatmulKernels {
     }
     const Outbox outbox = backend_.outbox();
     if (not_judged > 0) outbox.count(SensorId::kMatmul, Tally::kNonFinite, not_judged);
+    if (job.peak != nullptr) job.peak->raise(worst_score, job.ticket.widening);
     if (flagged == 0) return;
 
     const Position at = job.operands.out.block_position(worst);

@@ -26,6 +26,7 @@ struct JudgeParams {
   int64_t end_patch;
   Position inspected;  ///< In the panel.
   Inspection* inspection;
+  ResidualPeak* peak;
 };
 
 /// Large, so it lies in shared memory: a deep stack would make the driver grow every thread's.
@@ -135,9 +136,9 @@ __device__ __forceinline__ int64_t worst_block(const JudgeParams& p, JudgeShared
   return block;
 }
 
-__device__ __forceinline__ void post_worst_block(const JudgeParams& p, JudgeShared& shared) {
+__device__ __forceinline__ void post_block(const JudgeParams& p, int64_t index,
+                                           JudgeShared& shared) {
   Report& report = *reinterpret_cast<Report*>(shared.report);
-  const int64_t index = worst_block(p, shared);
   if (threadIdx.x == 0) {
     const BlockRecord& record = p.workspace.records[index];
     const Position at = p.operands.out.block_position(index);
@@ -203,7 +204,11 @@ __global__ __launch_bounds__(kThreads, 2) void judge_kernel(const __grid_constan
   if (threadIdx.x == 0 && counters.unjudged_blocks != 0) {
     p.outbox.count(SensorId::kMatmul, Tally::kNonFinite, counters.unjudged_blocks);
   }
-  if (counters.flagged_blocks != 0) post_worst_block(p, shared);
+  if (counters.flagged_blocks == 0 && p.peak == nullptr) return;
+  const int64_t worst = worst_block(p, shared);
+  if (threadIdx.x == 0 && p.peak != nullptr)
+    p.peak->raise(p.workspace.records[worst].score, p.ticket.widening);
+  if (counters.flagged_blocks != 0) post_block(p, worst, shared);
 }
 
 }  // namespace
@@ -217,6 +222,7 @@ void launch_judge(const Job& job, const Workspace& workspace, const Outbox& outb
   p.origin = job.origin;
   p.workspace = workspace;
   p.outbox = outbox;
+  p.peak = job.peak;
   p.patch_rows = ceil_div(workspace.block_rows, kPatchSide);
   p.patch_cols = ceil_div(workspace.block_cols, kPatchSide);
   p.end_patch = job.operands.out.batch * p.patch_rows * p.patch_cols;
