@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "sensors/matmul/call.h"
+#include "sensors/outlier/sensor.h"
 #include "sensors/product/task.h"
 
 namespace aegis {
@@ -135,6 +136,7 @@ std::unique_ptr<MatmulPlan> MatmulChecker::prepare(const Matmul& call, Site& sit
     }
     plan->meter = governor.time_span(Span::kReplacement, site, work, form_of(call));
   }
+  if (draw) plan->job.peak = OutlierSensor::peak_for(session_, site, executor.backend());
   if (is_in_place(call) && has_addend(call))
     plan->addend = executor.copy_of(operands_of(call).addend);
   return plan;

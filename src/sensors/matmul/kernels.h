@@ -6,6 +6,7 @@
 #include "graphs/draw.h"
 #include "sensors/matmul/arithmetic.h"
 #include "sensors/matmul/synthetic.h"
+#include "sensors/outlier/peak.h"
 
 namespace aegis {
 
@@ -125,6 +126,8 @@ struct Job {
   /// armed fault takes the place of `fault`, of which only the stage is set.
   Draw* draw = nullptr;
   const Fault* armed = nullptr;
+  /// If present, `kJudge` raises it to the worst score.
+  ResidualPeak* peak = nullptr;
 };
 
 class MatmulKernels {
