@@ -38,11 +38,15 @@ def watching(**options: Any) -> Iterator[aegis_sdc.Guard]:
         yield guard
 
 
-def draw(options: argparse.Namespace, name: str, batch: int, tokens: int, width: int) -> list[Tensor]:
+def draw(
+    options: argparse.Namespace, name: str, batch: int, tokens: int, width: int
+) -> list[Tensor]:
     """Q, K, V and dO, laid out as in a model."""
     kv_heads = options.kv_heads or options.heads
     return [
-        torch.randn(batch, tokens, heads, width, device=options.device).to(TYPES[name]).transpose(1, 2)
+        torch.randn(batch, tokens, heads, width, device=options.device)
+        .to(TYPES[name])
+        .transpose(1, 2)
         for heads in (options.heads, kv_heads, kv_heads, options.heads)
     ]
 
@@ -141,12 +145,19 @@ def errors(options: argparse.Namespace) -> Iterator[Row]:
     """Our error against fp64 over that of PyTorch's kernel: in rms, and at the worst element."""
     for name, width, tokens in itertools.product(options.types, options.widths, options.tokens):
         tensors = draw(options, name, 1, tokens, width)
-        exact = both_passes(by_pytorch(SDPBackend.MATH, options.causal), [t.double() for t in tensors])
+        exact = both_passes(
+            by_pytorch(SDPBackend.MATH, options.causal), [t.double() for t in tensors]
+        )
         theirs = both_passes(by_pytorch(RIVALS["flash"], options.causal), tensors)
-        ours = both_passes(functools.partial(aegis_sdc.fused_attention, is_causal=options.causal), tensors)
+        ours = both_passes(
+            functools.partial(aegis_sdc.fused_attention, is_causal=options.causal), tensors
+        )
         row: Row = {"type": name, "width": width, "tokens": tokens}
         for result, x, y, z in zip(RESULTS, ours, theirs, exact, strict=True):
-            row[result] = [round(float((x - z).flatten().norm(p) / (y - z).flatten().norm(p)), 2) for p in (2, torch.inf)]
+            row[result] = [
+                round(float((x - z).flatten().norm(p) / (y - z).flatten().norm(p)), 2)
+                for p in (2, torch.inf)
+            ]
         yield row
 
 
@@ -168,16 +179,29 @@ def clean(options: argparse.Namespace) -> Iterator[Row]:
         while blocks < options.blocks:
             name, width = pick(*options.types), pick(*options.widths)
             # Most calls are short, so that a million blocks take minutes.
-            queries, keys = (int(max(options.tokens) ** float(torch.rand(()) ** 2)) + 1 for _ in range(2))
+            queries, keys = (
+                int(max(options.tokens) ** float(torch.rand(()) ** 2)) + 1 for _ in range(2)
+            )
             batch = max(2048 // max(queries, keys) // 4, 1)
             kv_heads = pick(1, 2, 4)
-            tensors = [sample(name, batch, heads, length, width)
-                for heads, length in ((4, queries), (kv_heads, keys), (kv_heads, keys), (4, queries))]
-            both_passes(functools.partial(aegis_sdc.fused_attention, is_causal=pick(False, True)), tensors)
+            tensors = [
+                sample(name, batch, heads, length, width)
+                for heads, length in (
+                    (4, queries),
+                    (kv_heads, keys),
+                    (kv_heads, keys),
+                    (4, queries),
+                )
+            ]
+            both_passes(
+                functools.partial(aegis_sdc.fused_attention, is_causal=pick(False, True)), tensors
+            )
             blocks += batch * 4 * -(-queries // 128)
             guard.step()
     report = guard.report()
-    yield {key: report[key] for key in ("findings", "dismissed", "unsettled")} | report["coverage"]["scores"]
+    yield {key: report[key] for key in ("findings", "dismissed", "unsettled")} | report["coverage"][
+        "scores"
+    ]
 
 
 def noise(options: argparse.Namespace) -> Iterator[Row]:
@@ -186,7 +210,11 @@ def noise(options: argparse.Namespace) -> Iterator[Row]:
         found = []
         for tensors, rule in calls:
             q, k, v, grad = (t.to(options.device).contiguous() for t in tensors[:4])
-            results = *operators.forward_results(q), grad, *operators.backward_results(grad, q, k, v)
+            results = (
+                *operators.forward_results(q),
+                grad,
+                *operators.backward_results(grad, q, k, v),
+            )
             call = native.Call((q, k, v, *results), rule.scale, rule.right == 0, (), 0)
             found.append(operators.unguarded_kernels().measure(call))
         assert not any(each.mismatches for each in found)
@@ -216,8 +244,15 @@ def gain(options: argparse.Namespace) -> Iterator[Row]:
                 statistics.median(smallest_caught(kernel, attend, tensors, d) for d in drills)
                 for kernel in ("own", "fused")
             )
-            yield {"type": name, "width": width, "tokens": tokens, "result": result,
-                   "rounded": rounded, "accumulators": fused, "gain": round(rounded / fused)}
+            yield {
+                "type": name,
+                "width": width,
+                "tokens": tokens,
+                "result": result,
+                "rounded": rounded,
+                "accumulators": fused,
+                "gain": round(rounded / fused),
+            }
 
 
 def loss(options: argparse.Namespace) -> Iterator[Row]:
@@ -232,7 +267,10 @@ def loss(options: argparse.Namespace) -> Iterator[Row]:
         losses = []
         with watching(attention=attention) as guard:
             for _ in range(options.steps):
-                ids = text[torch.randint(len(text) - options.tokens[0], (2, 1)) + torch.arange(options.tokens[0])]
+                ids = text[
+                    torch.randint(len(text) - options.tokens[0], (2, 1))
+                    + torch.arange(options.tokens[0])
+                ]
                 with torch.autocast(options.device, torch.bfloat16):
                     value = model(ids, labels=ids, use_cache=False).loss
                 optimizer.zero_grad()

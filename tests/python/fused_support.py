@@ -35,4 +35,6 @@ def scores_coverage(guard):
 
 def is_quiet(guard):
     report = guard.report()
-    return not (report["findings"] or report["dismissed"] or report["unsettled"] or report["warnings"])
+    return not (
+        report["findings"] or report["dismissed"] or report["unsettled"] or report["warnings"]
+    )

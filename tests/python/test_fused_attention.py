@@ -46,7 +46,9 @@ def test_packed_sequences_are_those_computed_alone(out, device, causal):
     expected = [torch.zeros_like(result) for result in packed]
     for rows, cols in zip(*(itertools.pairwise(s.tolist()) for s in starts.values()), strict=True):
         if rows[0] < rows[1] and cols[0] < cols[1]:
-            parts = [t[:, :, slice(*s)] for t, s in zip(given, (rows, cols, cols, rows), strict=True)]
+            parts = [
+                t[:, :, slice(*s)] for t, s in zip(given, (rows, cols, cols, rows), strict=True)
+            ]
             alone = both_passes(fused_attention, parts, is_causal=causal)
             for whole, part, span in zip(expected, alone, (rows, rows, cols, cols), strict=True):
                 whole[:, :, slice(*span)] = part
@@ -62,7 +64,9 @@ def test_neither_checks_nor_threads_nor_layout_change_a_bit(out, device):
     try:
         with watching(out) as guard:
             for each in (given, odd):
-                assert same_state(plain, repeatable(both_passes(fused_attention, each, is_causal=True)))
+                assert same_state(
+                    plain, repeatable(both_passes(fused_attention, each, is_causal=True))
+                )
     finally:
         torch.set_num_threads(threads)
     assert is_quiet(guard)
@@ -102,7 +106,9 @@ def test_wrong_arguments_are_named(device):
         fused_attention(q[..., :32], k[..., :32], v[..., :32])
     with pytest.raises(ValueError, match="int32"):
         fused_attention(q, k, v, query_starts=torch.tensor([0, 8], device=device))
-    grad = torch.autograd.grad(fused_attention(q.requires_grad_(), k, v).sum(), q, create_graph=True)
+    grad = torch.autograd.grad(
+        fused_attention(q.requires_grad_(), k, v).sum(), q, create_graph=True
+    )
     with pytest.raises(RuntimeError, match="second derivative"):
         grad[0].sum().backward()
 
@@ -148,7 +154,9 @@ def test_kernels_that_disagree_with_pytorchs_are_not_used(out, device, monkeypat
     own = both_passes(sdpa, given)
     with watching(out, attention="fused") as guard:
         assert same_bits(both_passes(sdpa, given)[2], own[2])
-        packed = both_passes(fused_attention, given, is_causal=True, query_starts=starts_of([150], device))
+        packed = both_passes(
+            fused_attention, given, is_causal=True, query_starts=starts_of([150], device)
+        )
     assert same_bits(packed[2], own[2])
     assert scores_coverage(guard)["checked"] == 0
     assert "differs from PyTorch's" in str(guard.report()["warnings"])

@@ -60,7 +60,9 @@ def test_periodic_sign_flips_in_packed_sequences(out, device, shape):
     assert verdicts(guard) == [("corruption", 0)]
 
 
-@pytest.mark.parametrize("site", ["scores:forward", "scores:backward", "attention:O", "attention:dK"])
+@pytest.mark.parametrize(
+    "site", ["scores:forward", "scores:backward", "attention:O", "attention:dK"]
+)
 def test_a_stuck_fault_is_reproducible(out, device, site):
     guard = drilled(out, f"site={site},always,value=add:30", tensors(device, batch=2))
     assert verdicts(guard) == [("reproducible", 0)]
@@ -103,7 +105,10 @@ def test_a_change_at_a_site_that_never_matched_is_only_suspect(out, device):
 @pytest.mark.parametrize("lossy", [False, True])
 def test_offloaded_activations_are_no_fault(out, device, lossy):
     def pack(tensor):
-        return tensor.to(torch.float8_e5m2 if lossy and tensor.dtype == torch.bfloat16 else tensor.dtype, copy=True), tensor.dtype
+        return tensor.to(
+            torch.float8_e5m2 if lossy and tensor.dtype == torch.bfloat16 else tensor.dtype,
+            copy=True,
+        ), tensor.dtype
 
     with watching(out, attention="fused") as guard:
         for _ in range(3):
@@ -166,6 +171,13 @@ def test_the_launcher_routes_a_first_call_and_stops_the_job(out, command):
         torch.nn.functional.scaled_dot_product_attention(q, q, q).sum().backward()
         """
     )
-    options = "--attention", "fused", "--budget", "full", "--inject", "site=scores,step=0,value=flip:0"
+    options = (
+        "--attention",
+        "fused",
+        "--budget",
+        "full",
+        "--inject",
+        "site=scores,step=0,value=flip:0",
+    )
     assert command("run", "--out", out, *options, "--", *script).returncode == 17
     assert [finding["sensor"] for finding in read_report(out)["findings"]] == ["scores"]

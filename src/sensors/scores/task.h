@@ -51,6 +51,7 @@ class FlagTask : public Task {
   FlagTask(Services& services, Backend& backend, const Flag& flag, std::byte* evidence);
 
   [[nodiscard]] int64_t step() const override { return flag_.ticket.step; }
+  [[nodiscard]] const Site& site() const override { return site_; }
   Replay start_replay() override;
   [[nodiscard]] bool replay_done() const override { return done_->ready(); }
 

@@ -37,8 +37,14 @@ def fused_attention(
 
 
 def _choose(
-    q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal: bool,
-    query_starts: Tensor | None, key_starts: Tensor | None, longest: int,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None,
+    causal: bool,
+    query_starts: Tensor | None,
+    key_starts: Tensor | None,
+    longest: int,
 ) -> Tensor:
     if torch.is_autocast_enabled(device := q.device.type):
         q, k, v = (tensor.to(torch.get_autocast_dtype(device)) for tensor in (q, k, v))
@@ -61,7 +67,9 @@ def _choose(
     if query_starts is None or key_starts is None:
         return by_pytorch(q, k, v)
     out = torch.zeros_like(q)
-    spans = (itertools.starmap(slice, itertools.pairwise(s.tolist())) for s in (query_starts, key_starts))
+    spans = (
+        itertools.starmap(slice, itertools.pairwise(s.tolist())) for s in (query_starts, key_starts)
+    )
     for rows, keys in zip(*spans, strict=True):
         out[:, :, rows] = by_pytorch(q[:, :, rows], k[:, :, keys], v[:, :, keys])
     return out

@@ -62,7 +62,9 @@ def _result_like(tensor: Tensor) -> Tensor:
     return result if result.stride(-1) == 1 else tensor.new_empty(tensor.shape)
 
 
-def _starts(q: Tensor, query_starts: Tensor | None, key_starts: Tensor | None) -> tuple[Tensor, ...]:
+def _starts(
+    q: Tensor, query_starts: Tensor | None, key_starts: Tensor | None
+) -> tuple[Tensor, ...]:
     given = [starts for starts in (query_starts, key_starts) if starts is not None]
     for starts in given:
         if (starts.dtype, starts.device, starts.ndim) != (torch.int32, q.device, 1):
@@ -81,8 +83,15 @@ def backward_results(_: Tensor, q: Tensor, k: Tensor, v: Tensor, *__: object) ->
 
 
 def _forward(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool,
-    query_starts: Tensor | None, key_starts: Tensor | None, longest: int, checked: bool,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    causal: bool,
+    query_starts: Tensor | None,
+    key_starts: Tensor | None,
+    longest: int,
+    checked: bool,
 ) -> tuple[Tensor, Tensor]:
     kernels = current_kernels()
     out, lse = forward_results(q)
@@ -97,8 +106,18 @@ def _forward(
 
 
 def _backward(
-    grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float, causal: bool,
-    query_starts: Tensor | None, key_starts: Tensor | None, longest: int, first_number: int,
+    grad_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    scale: float,
+    causal: bool,
+    query_starts: Tensor | None,
+    key_starts: Tensor | None,
+    longest: int,
+    first_number: int,
 ) -> tuple[Tensor, ...]:
     kernels = current_kernels()
     grads = backward_results(grad_out, q, k, v)
@@ -169,8 +188,14 @@ def needs_gradient(*tensors: Tensor) -> bool:
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal: bool,
-    query_starts: Tensor | None = None, key_starts: Tensor | None = None, longest: int = 0,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None,
+    causal: bool,
+    query_starts: Tensor | None = None,
+    key_starts: Tensor | None = None,
+    longest: int = 0,
 ) -> Tensor:
     """Takes tensors as (batch, heads, positions, channels)."""
     scale = int(q.shape[-1]) ** -0.5 if scale is None else scale

@@ -15,7 +15,13 @@ _OPERATOR = "scaled_dot_product_attention"
 
 
 def _obstacle(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, scale: float | None, gqa: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    scale: float | None,
+    gqa: bool,
 ) -> str | None:
     if mask is not None:
         return "a mask or bias"
@@ -34,8 +40,16 @@ def _obstacle(
 
 def _routing(original: Kernel) -> Kernel:
     def kernel(
-        keyset: object, q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = None,
-        dropout_p: float = 0.0, is_causal: bool = False, *, scale: float | None = None, enable_gqa: bool = False,
+        keyset: object,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        *,
+        scale: float | None = None,
+        enable_gqa: bool = False,
     ) -> Any:
         fused = not inside() and forms.is_asked_for()
         reason = _obstacle(q, k, v, attn_mask, dropout_p, scale, enable_gqa) if fused else None
@@ -44,7 +58,9 @@ def _routing(original: Kernel) -> Kernel:
             return operators.attend(q, k, v, scale, is_causal)
         if reason is not None and operators.needs_gradient(q, k, v):
             operators.current_kernels().count_fallback(reason)
-        return original(keyset, q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+        return original(
+            keyset, q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
 
     return hidden_from_compiler(kernel)
 

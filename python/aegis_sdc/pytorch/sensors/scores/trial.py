@@ -97,7 +97,9 @@ def _our_results(
 
 
 def _in_batch_of(batch: int, tensor: Tensor) -> Tensor:
-    return tensor.transpose(1, 2).reshape(batch, -1, tensor.shape[1], tensor.shape[3]).transpose(1, 2)
+    return (
+        tensor.transpose(1, 2).reshape(batch, -1, tensor.shape[1], tensor.shape[3]).transpose(1, 2)
+    )
 
 
 def _agree(ours: Tensor, theirs: Tensor) -> bool:
