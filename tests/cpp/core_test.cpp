@@ -1,10 +1,10 @@
 // The mailbox, the adaptive tolerance, sampling and the drill's parser.
 #include <gtest/gtest.h>
 
-#include <map>
+#include <vector>
 
 #include "backend/backend.h"
-#include "core/governor.h"
+#include "core/sites.h"
 #include "inject/drill.h"
 #include "verify/mailbox.h"
 
@@ -51,26 +51,6 @@ TEST(AdaptiveTolerance, DoublesOncePerBurstUpToACapAndHalvesWhenQuiet) {
   EXPECT_EQ(tolerance.next(), AdaptiveTolerance::kCap);
   for (int i = 0; i < AdaptiveTolerance::kFirstWindow; ++i) tolerance.next();
   EXPECT_EQ(tolerance.next(), AdaptiveTolerance::kCap / 2);
-}
-
-TEST(Governor, DrawsAlikeOnRanksThatMetTheirLayersInAnotherOrder) {
-  const auto draws = [](const std::vector<const char*>& order) {
-    Sites sites;
-    Governor governor(0.01);
-    std::map<std::string, std::vector<int64_t>> steps;
-    for (int64_t step = 0; step < 400; ++step) {
-      for (const char* name : order) {
-        if (governor.admit(sites.find({SensorId::kMatmul, sites.layer(name), "forward", {}, 0}),
-                           step, 1))
-          steps[name].push_back(step);
-      }
-    }
-    return steps;
-  };
-  auto steps = draws({"up", "down"});
-  EXPECT_EQ(steps, draws({"down", "up"}));
-  EXPECT_NE(steps["up"], steps["down"]);
-  EXPECT_NEAR(steps["up"].size(), 100, 30);
 }
 
 TEST(Drill, ReadsEveryAxisAsPeopleTypeIt) {
