@@ -16,6 +16,15 @@ if(AEGIS_DNNL_LIBRARY)
   target_link_libraries(aegis_core PRIVATE ${AEGIS_DNNL_LIBRARY})
   target_compile_definitions(aegis_core PRIVATE AEGIS_HAS_DNNL)
 endif()
+aegis_unity_group(aegis_core core "^src/(core/|verify/|inject/|graphs/|backend/devices)")
+aegis_unity_group(aegis_core evidence "^src/evidence/")
+aegis_unity_group(aegis_core matmul "^src/(sensors/matmul|sensors/product|preflight|replay)/")
+aegis_unity_group(aegis_core attention "^src/sensors/(attention|scores)/")
+aegis_unity_group(aegis_core ranks "^src/(ranks|sensors/(outlier|recompute|replica))/")
+# The kernels that are built once for each instruction set stay apart, under their own flags.
+aegis_unity_group(aegis_core cpu "^src/backend/cpu/")
+set_source_files_properties(backend/cpu/matmul/passes.cpp backend/cpu/scores/passes.cpp
+                            PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # Either folder defines the object library `aegis_cuda`.
 if(AEGIS_CUDA)

@@ -107,7 +107,7 @@ class AttentionHook {
   AttentionSensor sensor_;
 };
 
-void bind(nb::module_& parent) {
+void bind_attention(nb::module_& parent) {
   nb::module_ module = parent.def_submodule("attention");
   nb::class_<AttentionRule>(module, "Rule")
       .def(nb::init<>())
@@ -140,7 +140,7 @@ void bind(nb::module_& parent) {
   });
 }
 
-const Binding kBinding(bind);
+const Binding kBinding(bind_attention);
 
 }  // namespace
 }  // namespace aegis::python

@@ -39,7 +39,7 @@ void without_gil(Guard& guard) {
   call_library([&] { (guard.*kMethod)(); });
 }
 
-void bind(nb::module_& module) {
+void bind_guard(nb::module_& module) {
   nb::class_<Options>(module, "Options")
       .def("__init__",
            [](Options* self, std::filesystem::path out, std::string_view budget,
@@ -78,7 +78,7 @@ void bind(nb::module_& module) {
       .def_prop_ro("must_stop", &Guard::must_stop);
 }
 
-const Binding kBinding(bind);
+const Binding kBinding(bind_guard);
 
 }  // namespace
 }  // namespace aegis::python

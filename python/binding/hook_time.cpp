@@ -29,7 +29,7 @@ struct Timed {
   }
 };
 
-void bind(nb::module_& parent) {
+void bind_hook_time(nb::module_& parent) {
   nb::module_ module = parent.def_submodule("hook_time");
   static PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(Timed::call)}, {0, nullptr}};
   const nb::class_<Timed> timed(module, "Timed", nb::type_slots(slots));
@@ -42,7 +42,7 @@ void bind(nb::module_& parent) {
   module.def("set_crossing", [](double seconds) { crossing_seconds = seconds; });
 }
 
-const Binding kBinding(bind);
+const Binding kBinding(bind_hook_time);
 
 }  // namespace
 }  // namespace aegis::python

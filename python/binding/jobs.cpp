@@ -13,7 +13,7 @@ namespace {
 
 using Path = std::filesystem::path;
 
-void bind(nb::module_& parent) {
+void bind_jobs(nb::module_& parent) {
   nb::module_ module = parent.def_submodule("jobs");
   module.def("join_attempt",
              [](const Path& directory, std::string job, std::string name, std::string round) {
@@ -31,7 +31,7 @@ void bind(nb::module_& parent) {
       .def("complete", [](CheckpointLog& log, const Path& path) { log.complete(path); });
 }
 
-const Binding kBinding(bind);
+const Binding kBinding(bind_jobs);
 
 }  // namespace
 }  // namespace aegis::python

@@ -162,7 +162,7 @@ class MatmulHook {
   MatmulSensor sensor_;
 };
 
-void bind(nb::module_& parent) {
+void bind_matmul(nb::module_& parent) {
   const nb::module_ module = parent.def_submodule("matmul");
   nb::class_<Form>(module, "Form").def(nb::init<std::string, int, bool, bool>());
   nb::class_<MatmulHook>(module, "Hook")
@@ -171,7 +171,7 @@ void bind(nb::module_& parent) {
       .def("count_unchecked", &MatmulHook::count_unchecked);
 }
 
-const Binding kBinding(bind);
+const Binding kBinding(bind_matmul);
 
 }  // namespace
 }  // namespace aegis::python

@@ -45,7 +45,7 @@ std::string without_gil(const Test& test) {
   return report;
 }
 
-void bind(nb::module_& parent) {
+void bind_offline(nb::module_& parent) {
   nb::module_ module = parent.def_submodule("offline");
   nb::class_<Bench>(module, "Bench")
       .def(
@@ -84,7 +84,7 @@ void bind(nb::module_& parent) {
   });
 }
 
-const Binding kBinding(bind);
+const Binding kBinding(bind_offline);
 
 }  // namespace
 }  // namespace aegis::python

@@ -32,7 +32,7 @@ enum Member : uint8_t {
   kOnlyEmptyGroups
 };
 
-bool read_view(nb::handle tensor, TensorView& view) {
+bool read_optional_view(nb::handle tensor, TensorView& view) {
   if (tensor.is_none()) return true;
   const auto found = view_of(tensor);
   if (found) view = *found;
@@ -55,7 +55,7 @@ bool read_operand(nb::handle given, ProductOperand& operand) {
   const auto view = operand.fp8 == Fp8::kNone ? view_of(*values) : untyped_view(*values);
   if (view) operand.values = *view;
   operand.scaling = nb::cast<Scaling>(given[2]);
-  return view && read_view(given[1], operand.scales);
+  return view && read_optional_view(given[1], operand.scales);
 }
 
 bool read_groups(nb::handle tensor, Product& call) {
@@ -82,8 +82,8 @@ std::optional<Product> read_call(const nb::tuple& given) {
   call.always_tf32 = nb::cast<bool>(member(kAlwaysTf32));
   call.only_empty_groups = nb::cast<bool>(member(kOnlyEmptyGroups));
   const bool readable = read_operand(member(kLeft), call.a) &&
-                        read_operand(member(kRight), call.b) && read_view(member(kOut), call.out) &&
-                        read_view(member(kAddend), call.addend) && read_groups(member(kEnds), call);
+                        read_operand(member(kRight), call.b) && read_optional_view(member(kOut), call.out) &&
+                        read_optional_view(member(kAddend), call.addend) && read_groups(member(kEnds), call);
   return readable ? std::optional(call) : std::nullopt;
 }
 
@@ -125,7 +125,7 @@ std::optional<ProductCheck> begin(ProductSensor& sensor, LayerId layer, uint8_t 
   return check ? std::optional(std::move(check)) : std::nullopt;
 }
 
-void bind(nb::module_& parent) {
+void bind_product(nb::module_& parent) {
   nb::module_ module = parent.def_submodule("product");
   nb::enum_<Scaling>(module, "Scaling")
       .value("NONE", Scaling::kNone)
@@ -160,7 +160,7 @@ void bind(nb::module_& parent) {
   });
 }
 
-const Binding kBinding(bind);
+const Binding kBinding(bind_product);
 
 }  // namespace
 }  // namespace aegis::python

@@ -15,7 +15,7 @@ namespace nb = nanobind;
 namespace aegis::python {
 namespace {
 
-void bind(nb::module_& parent) {
+void bind_ranks(nb::module_& parent) {
   nb::module_ module = parent.def_submodule("ranks");
 
   nb::class_<Parameter>(module, "Parameter")
@@ -70,7 +70,7 @@ void bind(nb::module_& parent) {
       .def_prop_ro("traffic", &Ranks::traffic);
 }
 
-const Binding kBinding(bind);
+const Binding kBinding(bind_ranks);
 
 }  // namespace
 }  // namespace aegis::python

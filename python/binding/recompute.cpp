@@ -55,7 +55,7 @@ std::optional<Recording> started(const Start& start) {
   return recording ? std::optional(std::move(recording)) : std::nullopt;
 }
 
-void bind(nb::module_& parent) {
+void bind_recompute(nb::module_& parent) {
   nb::module_ module = parent.def_submodule("recompute");
   const nb::class_<RawTensor> view(module, "View");
   module.def("view", read_tensor);
@@ -109,7 +109,7 @@ void bind(nb::module_& parent) {
       .def("count_unchecked", &RecomputeSensor::count_unchecked);
 }
 
-const Binding kBinding(bind);
+const Binding kBinding(bind_recompute);
 
 }  // namespace
 }  // namespace aegis::python

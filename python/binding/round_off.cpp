@@ -16,7 +16,7 @@ TensorView view(nb::handle tensor) {
   return view_of(tensor).value_or(TensorView{});
 }
 
-void bind(nb::module_& parent) {
+void bind_round_off(nb::module_& parent) {
   nb::module_ module = parent.def_submodule("round_off");
   nb::enum_<MatrixUnit>(module, "Unit")
       .value("CPU", MatrixUnit::kCpu)
@@ -30,7 +30,7 @@ void bind(nb::module_& parent) {
              });
 }
 
-const Binding kBinding(bind);
+const Binding kBinding(bind_round_off);
 
 }  // namespace
 }  // namespace aegis::python

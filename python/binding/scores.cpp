@@ -13,9 +13,10 @@ namespace aegis::python {
 namespace {
 
 /// In the order in which Python passes them. A forward pass has only the first five.
-constexpr TensorView Attention::* kTensors[] = {
-    &Attention::q,        &Attention::k,      &Attention::v,      &Attention::out,   &Attention::lse,
-    &Attention::grad_out, &Attention::grad_q, &Attention::grad_k, &Attention::grad_v};
+constexpr TensorView Attention::* kFusedTensors[] = {
+    &Attention::q,      &Attention::k,      &Attention::v,
+    &Attention::out,    &Attention::lse,    &Attention::grad_out,
+    &Attention::grad_q, &Attention::grad_k, &Attention::grad_v};
 
 struct Receipt {
   FusedAttention::Receipt record;
@@ -32,17 +33,18 @@ class MemoryHost final : public Host {
 const int32_t* offsets_of(nb::handle tensor) {
   const auto found = describe(tensor);
   if (!found) throw std::invalid_argument("fused attention cannot read these offsets");
-  return reinterpret_cast<const int32_t*>(static_cast<std::byte*>(found->data) + found->byte_offset);
+  return reinterpret_cast<const int32_t*>(static_cast<std::byte*>(found->data) +
+                                          found->byte_offset);
 }
 
 /// `starts` is empty, or has two equally long, contiguous int32 vectors on the tensors' device.
 void make_call(FusedCall* self, const nb::tuple& tensors, double scale, bool causal,
                const nb::tuple& starts, int64_t longest) {
   FusedCall call;
-  for (size_t index = 0; index < std::min(tensors.size(), std::size(kTensors)); ++index) {
+  for (size_t index = 0; index < std::min(tensors.size(), std::size(kFusedTensors)); ++index) {
     const auto view = view_of(tensors[index]);
     if (!view) throw std::invalid_argument("fused attention cannot read this kind of tensor");
-    call.*kTensors[index] = *view;
+    call.*kFusedTensors[index] = *view;
   }
   call.rule.scale = scale;
   call.rule.right = causal ? 0 : -1;
@@ -65,7 +67,7 @@ FusedAttention::Receipt record_of(const Receipt* receipt) {
   return receipt != nullptr ? receipt->record : nullptr;
 }
 
-void bind(nb::module_& parent) {
+void bind_scores(nb::module_& parent) {
   nb::module_ module = parent.def_submodule("scores");
   const nb::class_<Receipt> receipt_type(module, "Receipt");
   nb::class_<FusedCall>(module, "Call")
@@ -76,22 +78,30 @@ void bind(nb::module_& parent) {
       .def_ro("mismatches", &FusedResiduals::mismatches)
       .def_ro("identities", &FusedResiduals::identities);
   nb::class_<FusedAttention>(module, "Kernels")
-      .def("__init__", [](FusedAttention* self) { new (self) FusedAttention(std::make_shared<MemoryHost>()); })
+      .def("__init__",
+           [](FusedAttention* self) { new (self) FusedAttention(std::make_shared<MemoryHost>()); })
       .def(nb::init<Guard&>())
-      .def("runs_on", [](FusedAttention& self, nb::handle tensor) {
+      .def("runs_on",
+           [](FusedAttention& self, nb::handle tensor) {
              const auto view = view_of(tensor);
              return view && result_of([&] { return self.runs_on(view->device); });
            })
-      .def("infer", [](FusedAttention& self, const FusedCall& call) { call_library([&] { self.infer(call); }); })
-      .def("forward", [](FusedAttention& self, const FusedCall& call, LayerId layer, uint8_t pass) {
-             return Receipt{result_of([&] { return self.forward(call, {layer, static_cast<Pass>(pass)}); })};
+      .def("infer", [](FusedAttention& self,
+                       const FusedCall& call) { call_library([&] { self.infer(call); }); })
+      .def("forward",
+           [](FusedAttention& self, const FusedCall& call, LayerId layer, uint8_t pass) {
+             return Receipt{
+                 result_of([&] { return self.forward(call, {layer, static_cast<Pass>(pass)}); })};
            })
-      .def("backward",
-          [](FusedAttention& self, const FusedCall& call, const Receipt* receipt, const Receipt* first) {
+      .def(
+          "backward",
+          [](FusedAttention& self, const FusedCall& call, const Receipt* receipt,
+             const Receipt* first) {
             call_library([&] { self.backward(call, record_of(receipt), record_of(first)); });
           },
           nb::arg(), nb::arg().none(), nb::arg().none())
-      .def("count_fallback", [](FusedAttention& self, std::string_view reason) {
+      .def("count_fallback",
+           [](FusedAttention& self, std::string_view reason) {
              call_library([&] { self.count_fallback(reason); });
            })
       .def("warn", &FusedAttention::warn)
@@ -104,7 +114,7 @@ void bind(nb::module_& parent) {
   });
 }
 
-const Binding kBinding(bind);
+const Binding kBinding(bind_scores);
 
 }  // namespace
 }  // namespace aegis::python

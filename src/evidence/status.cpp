@@ -47,8 +47,6 @@ Json status(State state, const std::string& summary, const std::string& next) {
   return {{"code", meaning.health}, {"state", meaning.name}, {"line", line}, {"next", next}};
 }
 
-std::string text(const Json& record, const char* name) { return record.value(name, ""); }
-
 bool same_letters(const std::string& a, const std::string& b) {
   return strcasecmp(a.c_str(), b.c_str()) == 0;
 }

@@ -9,8 +9,6 @@
 namespace aegis {
 namespace {
 
-std::string text(const Json& record, const char* name) { return record.value(name, ""); }
-
 std::string device(const Json& finding) {
   const Json& hardware = finding["hardware"];
   std::string words = concat(text(finding, "device"), " of ", text(finding, "host"), ", rank ",

@@ -8,6 +8,9 @@
 
 namespace aegis {
 
+/// Empty if the record has no such member.
+inline std::string text(const Json& record, const char* name) { return record.value(name, ""); }
+
 /// A finding in plain words: what happened, where, the last clean step, and what to do next.
 std::string describe(Verdict verdict, const Json& finding, const std::filesystem::path& directory);
 

@@ -9,7 +9,7 @@ namespace aegis {
 namespace {
 
 /// After this many seconds a replay no longer waits for the end of a step, since there may be none.
-constexpr double kPatience = 2;
+constexpr double kOverdueSeconds = 2;
 /// And after this many it is given up.
 constexpr double kLongestWait = 600;
 
@@ -55,7 +55,7 @@ void Verifier::expire() {
     const bool urgent = entry.urgency >= Task::kUrgent;
     if (now - entry.arrived > kLongestWait || (!urgent && entry.mailbox->crowded())) {
       entry.state = State::kNotReplayed;
-    } else if (now - entry.arrived > kPatience || entry.last_refusal != 0) {
+    } else if (now - entry.arrived > kOverdueSeconds || entry.last_refusal != 0) {
       overdue_ = true;
     }
   }

@@ -29,7 +29,7 @@ class Passes {
     difference.place = place;
     difference.shapes = shapes;
     for (int pass = 0; pass < count; ++pass) {
-      for (const Ruling& ruling : history_.observe(difference, step_++))
+      for (const HistoryRuling& ruling : history_.observe(difference, step_++))
         rulings_.emplace_back(ruling.verdict, ruling.step);
     }
     return *this;

@@ -7,7 +7,7 @@ namespace {
 
 using enum Verdict;
 
-constexpr int64_t kSide = 16;
+constexpr int64_t kStoredSide = 16;
 constexpr Position kElement{0, 3, 5};
 
 class StoreVerdict : public ::testing::Test {
@@ -35,11 +35,11 @@ class StoreVerdict : public ::testing::Test {
     return rule({flag_, block, reference, replays, may_race});
   }
 
-  Matrix a_{DType::kBFloat16, kSide, 64, 1};
-  Matrix b_{DType::kBFloat16, 64, kSide, 2};
-  Matrix accumulator_{DType::kFloat32, kSide, kSide};
-  Matrix right_{DType::kBFloat16, kSide, kSide};
-  Matrix wrong_{DType::kBFloat16, kSide, kSide};
+  Matrix a_{DType::kBFloat16, kStoredSide, 64, 1};
+  Matrix b_{DType::kBFloat16, 64, kStoredSide, 2};
+  Matrix accumulator_{DType::kFloat32, kStoredSide, kStoredSide};
+  Matrix right_{DType::kBFloat16, kStoredSide, kStoredSide};
+  Matrix wrong_{DType::kBFloat16, kStoredSide, kStoredSide};
   Flag flag_;
 };
 

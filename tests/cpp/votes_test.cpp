@@ -80,7 +80,7 @@ TEST(Votes, NameTheOddRankAloneAndCostTheSameAtAnySize) {
   }
 }
 
-class VotesAtBudget : public testing::TestWithParam<std::optional<double>> {
+class VotesAtBudget : public ::testing::TestWithParam<std::optional<double>> {
  protected:
   Job job_{.budget = GetParam()};
 };
@@ -138,7 +138,7 @@ TEST_P(VotesAtBudget, OneOddGradientAmongModelParallelRanksProvesNothing) {
 }
 
 INSTANTIATE_TEST_SUITE_P(FullAndDefault, VotesAtBudget,
-                         testing::Values(std::nullopt, Options::kDefaultBudget));
+                         ::testing::Values(std::nullopt, Options::kDefaultBudget));
 
 }  // namespace
 }  // namespace aegis

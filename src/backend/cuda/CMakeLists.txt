@@ -41,6 +41,7 @@ target_link_libraries(aegis_cuda PRIVATE aegis_internal CUDA::cudart_static ${CM
 # Without implicit fused multiply-adds, a sum has the same bits wherever its code is inlined.
 target_compile_options(aegis_cuda PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr;-Xptxas=--warn-on-spills>")
+aegis_unity_group(aegis_cuda host "\\.cpp$")
 if(AEGIS_CUDA_WATCHDOG)
   target_compile_definitions(aegis_cuda PRIVATE AEGIS_CUDA_WATCHDOG)
 endif()

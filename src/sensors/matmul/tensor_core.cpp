@@ -18,7 +18,7 @@ inline double scale_of(double value, double least) {
 }
 
 /// Toward zero. Every value that is cut is below 2^27.
-inline double cut(double value) { return static_cast<int32_t>(value); }
+inline double truncated(double value) { return static_cast<int32_t>(value); }
 
 /// The operands of one step, padded with zeros. Each line of `kLanes` belongs to one k.
 struct Slice {
@@ -63,18 +63,18 @@ struct Slice {
 #pragma omp simd
   for (int j = 0; j < kLanes; ++j) {
     to_grid[j] = grid / top[j];
-    units[j] = cut(before[j] * to_grid[j]);
+    units[j] = truncated(before[j] * to_grid[j]);
   }
   for (int64_t k = 0; k < int64_t{core.step} * kLanes; k += kLanes) {
     const double left = rows.values[row + k];
     const double* right = &cols.values[col + k];
 #pragma omp simd
-    for (int j = 0; j < kLanes; ++j) units[j] += cut(left * right[j] * to_grid[j]);
+    for (int j = 0; j < kLanes; ++j) units[j] += truncated(left * right[j] * to_grid[j]);
   }
   for (int j = 0; j < kLanes; ++j) {
     const double sum = units[j] / to_grid[j];
     const double last_bit = (scale_of(sum, kLeastFp32) + kLeastScale) * 0x1p-23;
-    const auto after = static_cast<float>(cut(sum / last_bit) * last_bit);
+    const auto after = static_cast<float>(truncated(sum / last_bit) * last_bit);
     accumulators[j] = is_finite(accumulators[j]) ? after : accumulators[j];
   }
 }

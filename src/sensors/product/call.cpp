@@ -12,7 +12,7 @@ constexpr int kFp8AccumulatorBits = 13;
 /// Without fast accumulation, Hopper's kernels move their sums to fp32 every 128 products.
 constexpr int64_t kLongestPromotedChain = 256;
 constexpr int kAda = 89;
-constexpr double kDeviations = 9;
+constexpr double kFp8Deviations = 9;
 /// Libraries also take orders from the environment to shorten fp32 operands, as far as bf16.
 constexpr int kLeastFp32Bits = 7;
 /// Leaves room for the rounding of scales, and of the values that the verifier makes with them.
@@ -149,7 +149,7 @@ void model_round_off(ProductTicket& ticket, const Product& call, const Backend& 
     // Each term loses half a unit on average, with its own sign. Terms of one sign lose more, and
     // widen the site's tolerance.
     ticket.tolerance.relative +=
-        kDeviations * ticket.widening * std::ldexp(std::sqrt(chain), -kFp8AccumulatorBits - 1);
+        kFp8Deviations * ticket.widening * std::ldexp(std::sqrt(chain), -kFp8AccumulatorBits - 1);
     // At worst each loses a whole unit. Cuts toward zero never lose more than all of the terms.
     const int lost = static_cast<int>(std::ceil(std::log2(chain + 32)));
     bits = std::clamp(kFp8AccumulatorBits + 1 - lost, 0, bits);

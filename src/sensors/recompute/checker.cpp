@@ -139,11 +139,11 @@ void RecomputeChecker::judge(const Pair& pair) {
     session_.coverage().checked(SensorId::kRecompute, route, 1, difference.compared);
   }
   History& history = record_of(segment.site).history;
-  for (const Ruling& ruling : history.observe(difference, segment.first.step))
+  for (const HistoryRuling& ruling : history.observe(difference, segment.first.step))
     report(segment.site, ruling);
 }
 
-void RecomputeChecker::report(const Site& site, const Ruling& ruling) {
+void RecomputeChecker::report(const Site& site, const HistoryRuling& ruling) {
   const Difference& difference = ruling.difference;
   if (ruling.verdict == Verdict::kUnrepeatable && !reported_sorts_.insert(difference.sort).second)
     return;

@@ -74,7 +74,7 @@ class RecomputeChecker final : public Sensor {
   /// Judges, in order, the pairs whose fingerprints have arrived.
   void poll();
   void judge(const Pair& pair);
-  void report(const Site& site, const Ruling& ruling);
+  void report(const Site& site, const HistoryRuling& ruling);
 
   Session& session_;
   std::mutex printers_mutex_;

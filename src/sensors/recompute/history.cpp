@@ -44,8 +44,8 @@ void History::watch() {
   watched_passes_ = kWatchedPasses;
 }
 
-std::vector<Ruling> History::observe(const Difference& difference, int64_t step) {
-  std::vector<Ruling> rulings;
+std::vector<HistoryRuling> History::observe(const Difference& difference, int64_t step) {
+  std::vector<HistoryRuling> rulings;
   if (retired_) return rulings;
   if (difference.kind == Kind::kOperator) {
     // The operator names the culprit of the difference that it was watched for.
@@ -64,7 +64,7 @@ std::vector<Ruling> History::observe(const Difference& difference, int64_t step)
   return rulings;
 }
 
-std::optional<Ruling> History::match(uint64_t shapes, int64_t step) {
+std::optional<HistoryRuling> History::match(uint64_t shapes, int64_t step) {
   ++matches_;
   if (std::exchange(last_matched_step_, step) != step) ++matched_steps_;
   if (matched_shapes_.size() < kMostShapes) matched_shapes_.insert(shapes);
@@ -86,9 +86,9 @@ std::optional<Ruling> History::match(uint64_t shapes, int64_t step) {
   } else if (!input && !matched_shapes_.contains(difference.shapes)) {
     doubt = "The site has never matched with inputs of these shapes.";
   }
-  Ruling ruling = !doubt.empty()
+  HistoryRuling ruling = !doubt.empty()
                       ? suspect(doubt)
-                      : Ruling{Verdict::kCorruption, open_->step, difference,
+                      : HistoryRuling{Verdict::kCorruption, open_->step, difference,
                                concat(seen(difference), " The site matched ", open_->matches_before,
                                       " times before and ", open_->matches_after,
                                       " times after, and nothing in the program explains it.")};
@@ -97,7 +97,7 @@ std::optional<Ruling> History::match(uint64_t shapes, int64_t step) {
   return ruling;
 }
 
-std::optional<Ruling> History::mismatch(const Difference& difference, int64_t step) {
+std::optional<HistoryRuling> History::mismatch(const Difference& difference, int64_t step) {
   if (!difference.explanation.empty()) return retire(difference, open_ ? open_->step : step);
   // Even a changed input waits for later passes: the program may have begun to write it for good.
   if (!open_) {
@@ -116,7 +116,7 @@ std::optional<Ruling> History::mismatch(const Difference& difference, int64_t st
     open_->place = difference.place;
   }
   if (++open_->differences < kWatchedPasses || step <= open_->step + 2) return std::nullopt;
-  std::optional<Ruling> ruling = conclude();
+  std::optional<HistoryRuling> ruling = conclude();
   doubted_ = true;
   open_.reset();
   return ruling;
@@ -130,10 +130,10 @@ bool History::breaks_clean_history() const {
   return unexplained && !doubted_ && open_->clean_steps_before >= kCleanSteps;
 }
 
-std::optional<Ruling> History::conclude() {
+std::optional<HistoryRuling> History::conclude() {
   if (!open_) return std::nullopt;
   if (gated_ && breaks_clean_history()) {
-    Ruling ruling{Verdict::kCorruption, open_->step, open_->difference,
+    HistoryRuling ruling{Verdict::kCorruption, open_->step, open_->difference,
                   concat(seen(open_->difference), " The site matched ", open_->matches_before,
                          " times before, nothing in the program explains it, and the gate cannot "
                          "wait for later passes.")};
@@ -146,12 +146,12 @@ std::optional<Ruling> History::conclude() {
                      : "Too few passes have followed to tell a fault from a change of program.");
 }
 
-Ruling History::suspect(std::string_view why) const {
+HistoryRuling History::suspect(std::string_view why) const {
   return {Verdict::kSuspect, open_->step, open_->difference,
           concat(seen(open_->difference), " ", why)};
 }
 
-Ruling History::retire(Difference difference, int64_t step) {
+HistoryRuling History::retire(Difference difference, int64_t step) {
   if (difference.explanation.empty()) {
     difference.sort = difference.hazard;
     difference.explanation = concat(

@@ -9,7 +9,7 @@
 
 namespace aegis {
 
-struct Ruling {
+struct HistoryRuling {
   Verdict verdict = Verdict::kSuspect;
   int64_t step = 0;
   Difference difference;
@@ -37,9 +37,9 @@ class History {
   /// Whether the site's record would not settle a difference, so that operators have to.
   [[nodiscard]] bool needs_operators() const;
 
-  [[nodiscard]] std::vector<Ruling> observe(const Difference& difference, int64_t step);
+  [[nodiscard]] std::vector<HistoryRuling> observe(const Difference& difference, int64_t step);
   /// Rules on an open difference with what is known now. Later passes may still prove more.
-  [[nodiscard]] std::optional<Ruling> conclude();
+  [[nodiscard]] std::optional<HistoryRuling> conclude();
 
  private:
   static constexpr size_t kMostShapes = 1 << 10;
@@ -57,11 +57,11 @@ class History {
     bool wanders = false;
   };
 
-  std::optional<Ruling> match(uint64_t shapes, int64_t step);
-  std::optional<Ruling> mismatch(const Difference& difference, int64_t step);
+  std::optional<HistoryRuling> match(uint64_t shapes, int64_t step);
+  std::optional<HistoryRuling> mismatch(const Difference& difference, int64_t step);
   [[nodiscard]] bool breaks_clean_history() const;
-  Ruling retire(Difference difference, int64_t step);
-  [[nodiscard]] Ruling suspect(std::string_view why) const;
+  HistoryRuling retire(Difference difference, int64_t step);
+  [[nodiscard]] HistoryRuling suspect(std::string_view why) const;
   void watch();
 
   bool every_pass_;

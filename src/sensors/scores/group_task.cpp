@@ -13,7 +13,7 @@ namespace {
 using namespace attention;  // NOLINT(google-build-using-namespace)
 
 /// The reference takes time with the square of the length, and `verify` waits for it.
-constexpr double kMostScores = 0x1p28;
+constexpr double kMostReferenceScores = 0x1p28;
 
 class GroupTask final : public FlagTask {
  public:
@@ -87,7 +87,7 @@ class GroupTask final : public FlagTask {
       return flag_.assessment.identities.worst() > AdaptiveTolerance::kCap ? round_off<Unsettled>() : round_off<Dismissed>();
     }
     const Problem& problem = flag_.ticket.problem;
-    if (static_cast<double>((*saved_)[kLse].size() * flag_.group.keys) > kMostScores)
+    if (static_cast<double>((*saved_)[kLse].size() * flag_.group.keys) > kMostReferenceScores)
       return unverified("a replay gave the same results. The group is too large for the reference.");
     Rounding rounding = rounding_of(problem.dtype());
     rounding.tiny = fmax(2 * rounding.tiny, format_of(DType::kFloat32).min_normal);

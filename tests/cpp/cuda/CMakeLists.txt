@@ -20,4 +20,12 @@ target_include_directories(aegis_cuda_tests SYSTEM PRIVATE
 target_compile_options(aegis_cuda_tests PRIVATE
                        -O1 -fno-strict-aliasing -ffp-contract=off -Wno-unknown-pragmas)
 target_link_libraries(aegis_cuda_tests PRIVATE aegis_core GTest::gtest_main ${CMAKE_DL_LIBS})
+aegis_unity_group(aegis_cuda_tests tests "^tests/")
+aegis_unity_group(aegis_cuda_tests emulator "/emulator/")
+aegis_unity_group(aegis_cuda_tests host "^src/.*\\.cpp$")
+foreach(sensor attention matmul scores)
+  aegis_unity_group(aegis_cuda_tests ${sensor} "^src/backend/cuda/${sensor}/")
+endforeach()
+# In a unity build, a macro gives each source's registration a name of its own.
+set_target_properties(aegis_cuda_tests PROPERTIES UNITY_BUILD_UNIQUE_ID kLoader)
 gtest_discover_tests(aegis_cuda_tests TEST_PREFIX cuda_emulated. DISCOVERY_MODE PRE_TEST)
