@@ -31,5 +31,7 @@ if(AEGIS_CUDA STREQUAL AUTO)
 endif()
 if(AEGIS_CUDA)
   enable_language(CUDA)
+  # nvcc may use an older GCC than the C++ sources do, whose runtime must not win at link time.
+  list(FILTER CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES EXCLUDE REGEX /gcc/)
   find_package(CUDAToolkit 12.4 REQUIRED)
 endif()

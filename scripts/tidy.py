@@ -15,7 +15,7 @@ def main() -> int:
     entries = json.loads((build / "compile_commands.json").read_text())
     commands = {e["file"]: e for e in entries if e["file"] in ours and "nvcc" not in e["command"]}
     for example in (name for name in ours if name.endswith(".cpp") and "/examples/" in name):
-        command = f"c++ -std=c++20 -Iinclude -c {example}"
+        command = f"c++ -std=c++23 -Iinclude -c {example}"
         commands[example] = {"file": example, "directory": os.getcwd(), "command": command}
     database = build / "tidy"
     database.mkdir(exist_ok=True)

@@ -38,6 +38,7 @@ file(CONFIGURE OUTPUT empty.cpp CONTENT "")
 add_library(aegis SHARED ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
 add_library(aegis::aegis ALIAS aegis)
 target_link_libraries(aegis PRIVATE "$<LINK_LIBRARY:WHOLE_ARCHIVE,aegis_core>")
-target_link_options(aegis PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,libcudart_static.a)
+target_link_options(aegis PRIVATE LINKER:--no-undefined ${AEGIS_OWN_RUNTIMES})
+# The installed headers keep to C++20, the newest standard that nvcc 13.0 reads.
 target_compile_features(aegis PUBLIC cxx_std_20)
 target_include_directories(aegis PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
