@@ -15,7 +15,7 @@ from aegis_sdc.settings import Settings
 
 from . import cases, drills, latency, loss_watch, results, sizes, soak
 from .models import MODELS
-from .training import PRECISIONS, Progress, Recipe, Row
+from .training import PRECISIONS, Progress, Recipe, Row, best_precision
 
 #: Each with the models that it takes by default.
 PARTS = {
@@ -35,6 +35,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--out", type=Path, default=Path("build/campaign"))
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     add("--models", nargs="+", choices=MODELS, help="in place of each part's own")
+    add("--precision", choices=PRECISIONS, help="by default bf16, or fp32 on a CPU without AVX-512")
     add("--seed", type=int, default=0)
     add("--tag", help="keeps these results beside earlier ones of the same model")
 
@@ -42,16 +43,15 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--sites", nargs="+", choices=cases.SITES, default=list(cases.SITES))
     add("--timings", nargs="+", choices=cases.TIMINGS, default=list(cases.TIMINGS))
     add("--per-site", type=int, help="cases drawn for each site; by default all")
-    add("--precision", choices=PRECISIONS, default="bf16")
     add("--patience", type=int, default=6, help="steps to wait for a verdict")
 
     add = parser.add_argument_group("sizes").add_argument
     add("--places", type=int, default=50, help="faults in each matmul")
+    add("--verified", type=int, default=10, help="of those, how many also go to the verifier")
     add("--per-shape", type=int, default=1, help="matmuls of each shape")
     add("--batches", type=int, default=2, help="healthy batches that set the thresholds")
     add("--train", type=int, default=2, help="steps before the operands are taken")
     add("--hopper-model", action="store_true", help="multiply with the model of its tensor core")
-    add("--target-only", action="store_true", help="only faults of 0.4%%, and no baselines")
 
     add = parser.add_argument_group("loss and latency").add_argument
     add("--runs", type=int, default=20, help="for each size or rate")
@@ -62,13 +62,14 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 
     add = parser.add_argument_group("soak").add_argument
     add("--blocks", type=float, default=1e8, help="the total to reach, earlier runs included")
+    add("--precisions", nargs="+", choices=PRECISIONS, default=soak.PRECISIONS, help="drawn from")
     add("--run-seconds", type=float, default=5)
     return parser.parse_args(arguments)
 
 
 def measure(part: str, model: str, options: argparse.Namespace, progress: Progress) -> list[Row]:
     device, seed = options.device, options.seed
-    recipe = Recipe(model, options.precision, seed=seed)
+    recipe = Recipe(model, options.precision or best_precision(device), seed=seed)
     if part == "drills":
         table = cases.table(options.sites, options.timings, options.per_site, seed)
         return drills.run(recipe, device, table, options.patience, progress)
@@ -78,14 +79,19 @@ def measure(part: str, model: str, options: argparse.Namespace, progress: Progre
             options.batches,
             options.per_shape,
             options.places,
-            modelled=options.hopper_model,
-            curves=not options.target_only,
+            options.verified,
+            options.hopper_model,
         )
-        return sizes.run(model, device, plan, seed, progress)
+        return sizes.run(recipe, device, plan, progress)
     if part == "loss":
         return loss_watch.run(recipe, device, options.runs, progress)
     watch = latency.Plan(options.budget, options.settle, options.most_steps)
     return latency.run(recipe, device, watch, options.rates, options.runs, progress)
+
+
+def name_of(model: str, options: argparse.Namespace) -> str:
+    parts = model, options.precision, "hopper" if options.hopper_model else "", options.tag
+    return "-".join(filter(None, parts))
 
 
 def main(arguments: list[str]) -> int:
@@ -97,18 +103,13 @@ def main(arguments: list[str]) -> int:
         for part in options.parts:
             models = options.models or PARTS[part]
             if part == "soak":
-                goal = options.blocks, options.run_seconds
-                soak.run(options.out, options.device, models, *goal, options.seed, progress)
+                plan = soak.Plan(models, options.precisions, options.blocks, options.run_seconds)
+                soak.run(options.out, options.device, plan, options.seed, progress)
             elif part != "summary":
                 for model in models:
                     if progress(part, 0):
                         rows = measure(part, model, options, progress)
-                        name = "-".join(
-                            filter(
-                                None, (model, "hopper" if options.hopper_model else "", options.tag)
-                            )
-                        )
-                        results.save(options.out, part, name, setup, rows)
+                        results.save(options.out, part, name_of(model, options), setup, rows)
     print(results.summarise(options.out))
     return 1 if results.false_alarms(options.out) else 0
 

@@ -34,9 +34,9 @@ class PlainSums:
 
     def learn(self, product: Product, accumulator: torch.Tensor) -> None:
         a, b, out = product.a.float(), product.b.float(), accumulator.to(self._dtype).float()
-        self._residuals = [out.sum(1) - a @ b.sum(1)]
+        self._residuals = [(out.sum(1) - a @ b.sum(1)).cpu()]
         if self._columns and product.part == "wgrad":
-            self._residuals.append(out.sum(0) - a.sum(0) @ b)
+            self._residuals.append((out.sum(0) - a.sum(0) @ b).cpu())
         for axis, residuals in enumerate(self._residuals):
             self._thresholds[axis] = max(self._thresholds[axis], residuals.abs().max().item())
 
@@ -75,7 +75,7 @@ class BlockChecksum:
     worst_healthy: float = 0
 
     def learn(self, product: Product, accumulator: torch.Tensor) -> None:
-        scores = round_off.scores(self.unit, product.a, product.b, accumulator, 0)
+        scores = round_off.scores(self.unit, product.a.cpu(), product.b.cpu(), accumulator.cpu(), 0)
         self.worst_healthy = max(self.worst_healthy, *scores)
         self.threshold = max(self.threshold, self.worst_healthy)
 

@@ -23,7 +23,7 @@ _STYLES = {
 
 def sizes(rows: list[Row]) -> Figure:
     groups = by_operands(rows)
-    curves = {name: least_sizes(its) for name, its in groups.items() if least_sizes(its)}
+    curves = {name: least_sizes(its) for name, its in groups.items()}
     figure = Figure((8, 0.6 + 2 * len(curves)), layout="constrained")
     for number, (operands, detectors) in enumerate(curves.items()):
         axes = figure.add_subplot(len(curves), 1, number + 1, xscale="log", title=operands)

@@ -25,7 +25,7 @@ class Product:
 
 @dataclasses.dataclass(frozen=True)
 class Place:
-    """One element of a product, with the operands and the accumulators of its block."""
+    """One element of a product, with its block's operands and accumulators in host memory."""
 
     row: int
     col: int
@@ -46,7 +46,7 @@ class Place:
 
 
 def capture(training: Training, batches: int, per_shape: int) -> list[list[Product]]:
-    """Up to `per_shape` of a step's large matmuls of each shape, each on `batches` batches."""
+    """Up to `per_shape` of a step's large matmuls of each shape, in bf16, on `batches` batches."""
     least_side = training.model.config.hidden_size // 4
     steps: list[list[Product]] = []
 
@@ -65,38 +65,35 @@ def capture(training: Training, batches: int, per_shape: int) -> list[list[Produ
         kinds[products[0].name].append(list(products))
     draw = random.Random(training.recipe.seed)
     return [
-        each for kind in kinds.values() for each in draw.sample(kind, min(per_shape, len(kind)))
+        [Product(each.part, each.a.bfloat16(), each.b.bfloat16()) for each in products]
+        for kind in kinds.values()
+        for products in draw.sample(kind, min(per_shape, len(kind)))
     ]
 
 
-def unit_for(device: torch.device, modelled: bool) -> round_off.Unit | None:
-    """None where the library lends neither its accumulators nor its scores."""
-    if device.type != "cpu" or torch.backends.cpu.get_cpu_capability() != "AVX512":
-        if modelled:
-            raise ValueError("the model of the tensor core needs --device cpu, with AVX-512")
-        return None
-    return round_off.Unit.HOPPER if modelled else round_off.Unit.CPU
+def unit_for(device: torch.device, modelled: bool) -> round_off.Unit:
+    return round_off.Unit.HOPPER if modelled or device.type != "cpu" else round_off.Unit.CPU
 
 
-def accumulate(product: Product, unit: round_off.Unit | None) -> torch.Tensor:
+def accumulate(product: Product, modelled: bool) -> torch.Tensor:
     a, b = product.a, product.b
-    if unit is None:
+    if not modelled:
         return torch.mm(a, b, out_dtype=torch.float32) if a.is_cuda else a.float() @ b.float()
     accumulator = torch.empty(a.shape[0], b.shape[1])
-    round_off.accumulate(unit, a, b, accumulator)
-    return accumulator
+    round_off.accumulate_as_hopper(a.cpu(), b.cpu(), accumulator)
+    return accumulator.to(a.device)
 
 
 def draw_places(
     product: Product, accumulator: torch.Tensor, count: int, draw: random.Random
 ) -> list[Place]:
     """Blocks that are all zero have no rms to measure a fault by, and are left out."""
+    a, b, accumulator = product.a.cpu(), product.b.cpu(), accumulator.cpu()
     places = []
     for _ in range(count):
         row, col = map(draw.randrange, accumulator.shape)
         rows, cols = (slice(at - at % BLOCK, at - at % BLOCK + BLOCK) for at in (row, col))
         block = accumulator[rows, cols].contiguous()
         if rms := block.double().square().mean().sqrt().item():
-            a, b = product.a[rows].clone(), product.b[:, cols].clone()
-            places.append(Place(row, col, a, b, block, rms * draw.choice((-1, 1))))
+            places.append(Place(row, col, a[rows], b[:, cols], block, rms * draw.choice((-1, 1))))
     return places

@@ -39,4 +39,5 @@ def summarise(folder: Path) -> str:
 
 def false_alarms(folder: Path) -> int:
     early = sum(row["before_the_fault"] for row in read(folder, "drills"))
+    early += sum(row["false_alarms"] for row in read(folder, "sizes"))
     return int(early + sum(row["alarms"] for row in soak.read(folder)))

@@ -4,23 +4,37 @@ import bisect
 import dataclasses
 import functools
 import random
-from collections import Counter
 
 import torch
+
+from aegis_sdc._native import round_off
 
 from .detectors import BlockChecksum, Detector, baselines
 from .operators import BLOCK
 from .products import Place, Product, accumulate, capture, draw_places, unit_for
-from .training import Progress, Recipe, Row, Training, alarms, confirmations, guarded
+from .training import (
+    PRECISIONS,
+    Progress,
+    Recipe,
+    Row,
+    Training,
+    alarms,
+    best_precision,
+    confirmations,
+    guarded,
+)
 
 #: One step of bf16.
-TARGET = 0.004
+_TARGET = 0.004
+#: A tensor core's round-off grows with K, so past this depth a GPU has a target of its own.
+_DEEP = 4096
+_DEEP_TARGET = 0.015
 #: Four to an octave, from 1e-6 to 1e3.
-SIZES = [TARGET * 2 ** (step / 4) for step in range(-48, 73)]
+SIZES = [_TARGET * 2 ** (step / 4) for step in range(-48, 73)]
 OURS = "ours"
 OURS_TUNED = "ours, best threshold"
-#: The library's search starts here, and takes every place that it confirms out of the search.
-_LEAST_FOR_LIBRARY = 1e-4
+#: A GPU fuses only calls that fill it. Copies of a block along both sides keep its rms.
+_COPIES_ON_A_GPU = 14
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,10 +42,10 @@ class Plan:
     steps_before: int
     batches: int
     per_shape: int
+    #: Faults in each matmul: for the curves, and through the verifier at the target's size.
     places: int
+    verified: int
     modelled: bool
-    #: Without them, only the library is tried, and only at `TARGET`.
-    curves: bool
 
 
 def _least_flagged(detector: Detector, place: Place) -> float | None:
@@ -39,54 +53,29 @@ def _least_flagged(detector: Detector, place: Place) -> float | None:
     return SIZES[index] if index < len(SIZES) else None
 
 
-def _confirmed(places: dict[int, Place], size: float) -> tuple[set[int], Row]:
-    """Multiplies each place's block in the step of that number, with a drill's fault in it."""
-    with guarded(budget="full", inject=f"site=matmul,rate=1,value=add:{size}") as guard:
-        for step in range(max(places) + 1):
-            if place := places.get(step):
-                # A GPU fuses only large calls. Copies of the block keep the rms that of the block.
-                copies = 16 if place.a.is_cuda else 1
-                torch.mm(_repeated(place.a, copies), _repeated(place.b.T, copies).T)
-                guard.verify()
-            guard.step()
-    report = guard.report()
-    return {finding["step"] for finding in confirmations(report)}, report
-
-
-def _repeated(rows: torch.Tensor, copies: int) -> torch.Tensor:
+def _repeated(rows: torch.Tensor, device: torch.device) -> torch.Tensor:
+    copies = 1 if device.type == "cpu" else _COPIES_ON_A_GPU
+    # Where bf16 hides its accumulators, the same values in fp32 show them.
+    rows = rows.to(device, PRECISIONS[best_precision(device.type)][0])
     return rows.repeat(copies, 1) if rows.stride(1) == 1 else rows.T.repeat(1, copies).T
 
 
-def _least_confirmed(places: list[Place]) -> list[float | None]:
-    least: list[float | None] = [None] * len(places)
-    for size in SIZES[bisect.bisect(SIZES, _LEAST_FOR_LIBRARY) :]:
-        if not (left := {n: place for n, place in enumerate(places) if least[n] is None}):
-            break
-        for number in _confirmed(left, size)[0]:
-            least[number] = size
-    return least
-
-
-def _through_the_library(products: list[Product], places: list[Place], search: bool) -> Row:
-    with guarded(budget="full") as guard:
-        for product in products:
-            torch.mm(product.a, product.b)
-    healthy = guard.report()
-    confirmed, report = _confirmed(dict(enumerate(places)), TARGET)
+def _confirmed(places: list[Place], size: float, device: torch.device) -> Row:
+    """Multiplies one place's block in each step, with a drill's fault in it."""
+    spec = f"site=matmul,rate=1,step=1,value=add:{size}"
+    with guarded(budget="full", inject=spec) as guard:
+        # The healthy first step tries the routes.
+        for step_places in (places, *([place] for place in places)):
+            for place in step_places:
+                torch.mm(_repeated(place.a, device), _repeated(place.b.T, device).T)
+                guard.verify()
+            guard.step()
+    report = guard.report()
     return {
-        "healthy_flags": healthy["dismissed"] + healthy["unsettled"] + len(alarms(healthy)),
-        "routes": Counter(healthy["coverage"]["matmul"]["routes"])
-        + Counter(report["coverage"]["matmul"]["routes"]),
-        "caught_at_target": len(confirmed),
-        "least": {OURS: _least_confirmed(places)} if search else {},
-    }
-
-
-def _through_the_scores(checksum: BlockChecksum, places: list[Place]) -> Row:
-    return {
-        "healthy_flags": int(checksum.worst_healthy > 1),
-        "caught_at_target": sum(checksum.flags(place, TARGET) for place in places),
-        "least": {OURS: [_least_flagged(checksum, place) for place in places]},
+        "verified": len(places),
+        "confirmed": len({finding["step"] for finding in confirmations(report)} - {0}),
+        "false_alarms": sum(finding["step"] == 0 for finding in alarms(report)),
+        "routes": report["coverage"]["matmul"]["routes"],
     }
 
 
@@ -112,38 +101,38 @@ def measure(products: list[Product], plan: Plan, draw: random.Random) -> Row:
     """`products` are one operator on several batches. The faults go into the last."""
     if plan.modelled and products[0].part != "wgrad":
         products = [dataclasses.replace(each, a=each.a[:BLOCK]) for each in products]
-    unit = unit_for(products[0].a.device, plan.modelled)
-    detectors = baselines() if plan.curves else {}
-    shipped = None if unit is None else BlockChecksum(unit, threshold=1)
-    if unit is not None and plan.curves:
-        detectors[OURS_TUNED] = BlockChecksum(unit)
+    device, depth = products[0].a.device, products[0].a.shape[1]
+    unit = unit_for(device, plan.modelled)
+    target = _DEEP_TARGET if unit == round_off.Unit.HOPPER and depth > _DEEP else _TARGET
+    shipped = BlockChecksum(unit, threshold=1)
+    detectors = {OURS: shipped, OURS_TUNED: BlockChecksum(unit)} | baselines()
     for product in products:
-        accumulator = accumulate(product, unit)
-        for detector in (*detectors.values(), shipped):
-            if detector is not None:
-                detector.learn(product, accumulator)
+        accumulator = accumulate(product, plan.modelled)
+        for detector in detectors.values():
+            detector.learn(product, accumulator)
     places = draw_places(product, accumulator, plan.places, draw)
-    if plan.modelled and shipped is not None:
-        row = _through_the_scores(shipped, places)
-    else:
-        row = _through_the_library(products, places, plan.curves)
-    for name, detector in detectors.items():
-        row["least"][name] = [_least_flagged(detector, place) for place in places]
-    if shipped is not None:
-        row |= {
-            "worst_healthy_score": shipped.worst_healthy,
-            "patterns": _patterns(shipped, places, draw),
-        }
-    return {"product": product.name, "depth": product.a.shape[1], "faults": len(places)} | row
+    return {
+        "product": product.name,
+        "depth": depth,
+        "target": target,
+        "faults": len(places),
+        "flagged": sum(shipped.flags(place, target) for place in places),
+        "worst_healthy_score": shipped.worst_healthy,
+        "patterns": _patterns(shipped, places, draw),
+        "least": {
+            name: [_least_flagged(detector, place) for place in places]
+            for name, detector in detectors.items()
+        },
+    } | _confirmed([] if plan.modelled else places[: plan.verified], target, device)
 
 
-def run(model: str, device: str, plan: Plan, seed: int, progress: Progress) -> list[Row]:
-    training = Training(Recipe(model, seed=seed, haste=0.05), device)
+def run(recipe: Recipe, device: str, plan: Plan, progress: Progress) -> list[Row]:
+    training = Training(dataclasses.replace(recipe, haste=0.05), device)
     for _ in range(plan.steps_before):
         training.step()
     operators = capture(training, plan.batches, plan.per_shape)
     del training
-    draw = random.Random(seed)
+    model, draw = recipe.model, random.Random(recipe.seed)
     rows: list[Row] = []
     while len(rows) < len(operators) and progress(f"sizes, {model}", len(rows) / len(operators)):
         row = measure(operators[len(rows)], plan, draw)

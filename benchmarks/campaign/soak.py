@@ -16,7 +16,6 @@ from .operators import BLOCK, Matmuls
 from .training import (
     CHECKPOINTS,
     OPTIMIZERS,
-    PRECISIONS,
     Progress,
     Recipe,
     Row,
@@ -29,17 +28,27 @@ MODELS = (
     *("llama-128", "gpt2-128", "mixtral-128", "llama-512", "llama-long", "llama-short"),
     *("llama-tiny-heads", "neox-tiny-heads"),
 )
+PRECISIONS = ("bf16", "bf16", "bf16-mixed", "bf16-mixed", "fp16-mixed", "tf32", "fp32", "fp64")
 #: One run in four has a learning rate that is far too high.
 _HASTE = (1, 1, 1, 1, 1, 1, 100, 10_000)
 #: Such a run has nothing left to judge after this many losses in a row that are not finite.
 _LOST_STEPS = 3
 
 
-def recipe_for(seed: int, models: list[str]) -> Recipe:
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    models: list[str]
+    precisions: list[str]
+    blocks: float
+    #: Of one run.
+    seconds: float
+
+
+def recipe_for(seed: int, plan: Plan) -> Recipe:
     draw = random.Random(seed).choice
     return Recipe(
-        models[seed % len(models)],
-        draw([*PRECISIONS, "bf16", "bf16-mixed"]),
+        plan.models[seed % len(plan.models)],
+        draw(plan.precisions),
         draw([*OPTIMIZERS, "adamw"]),
         draw(CHECKPOINTS),
         draw(_HASTE),
@@ -86,6 +95,7 @@ def run_one(recipe: Recipe, device: str, seconds: float) -> Row:
         "checks": {sensor: row["checked"] for sensor, row in coverage.items()},
         "routes": coverage["matmul"]["routes"],
         "flags": report["dismissed"] + report["unsettled"] + dropped + len(alarms(report)),
+        "dismissed": report["dismissed"],
         "alarms": len(alarms(report)),
         "findings": [finding["message"] for finding in report["findings"][:3]],
         "warnings": report["warnings"],
@@ -98,24 +108,16 @@ def read(folder: Path) -> list[Row]:
     return [json.loads(line) for line in lines if line.startswith("{") and line.endswith("}\n")]
 
 
-def run(
-    folder: Path,
-    device: str,
-    models: list[str],
-    blocks: float,
-    seconds: float,
-    seed: int,
-    progress: Progress,
-) -> None:
-    """Add runs until the ledgers in `folder` hold `blocks`, with seeds that none of them has."""
+def run(folder: Path, device: str, plan: Plan, seed: int, progress: Progress) -> None:
+    """Add runs until the ledgers in `folder` hold the plan's blocks, with seeds that none has."""
     while True:
         rows = read(folder)
-        share = sum(row["blocks"] for row in rows) / blocks
+        share = sum(row["blocks"] for row in rows) / plan.blocks
         if not progress("soak", min(share, 1)) or share >= 1:
             return
         taken = {row["seed"] for row in rows}
         while seed in taken:
             seed += 1
-        row = run_one(recipe_for(seed, models), device, seconds)
+        row = run_one(recipe_for(seed, plan), device, plan.seconds)
         with (folder / "soak.jsonl").open("a") as ledger:
             ledger.write("\n" + json.dumps(row) + "\n")

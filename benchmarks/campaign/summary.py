@@ -79,7 +79,7 @@ def least_sizes(rows: list[Row]) -> dict[str, list[float | None]]:
 
 
 def _sensitivity(rows: list[Row]) -> list[Row]:
-    parts = grouped((row for row in rows if row["least"]), lambda row: row["product"].split()[0])
+    parts = grouped(rows, lambda row: row["product"].split()[0])
     return [
         {"detector": name, "half": quantile(sizes, 0.5), "99%": quantile(sizes, 0.99)}
         | {f"99%, {part}": quantile(least_sizes(its)[name], 0.99) for part, its in parts.items()}
@@ -88,24 +88,21 @@ def _sensitivity(rows: list[Row]) -> list[Row]:
 
 
 def _at_target(rows: list[Row]) -> Row:
-    patterns = sum((Counter(row.get("patterns")) for row in rows), Counter[str]())
-    return {
-        "faults": _total(rows, "faults"),
-        "caught": _total(rows, "caught_at_target"),
-        "healthy flags": _total(rows, "healthy_flags"),
-        "worst healthy score": max(row.get("worst_healthy_score", math.nan) for row in rows),
+    patterns = sum((Counter(row["patterns"]) for row in rows), Counter[str]())
+    return {key: _total(rows, key) for key in ("faults", "flagged", "verified", "confirmed")} | {
+        "worst healthy score": max(row["worst_healthy_score"] for row in rows),
         "cancelling pairs flagged": patterns["cancelling pair"],
         "swapped rows flagged": patterns["swapped rows"],
     }
 
 
 def sizes(rows: list[Row]) -> Tables:
-    tables: Tables = {"Faults of 0.4% of the block's rms": []}
+    at_target: list[Row] = []
+    tables: Tables = {"Faults of the target's size, over the block's rms": at_target}
     for name, its in by_operands(rows).items():
-        for deep, alike in sorted(grouped(its, lambda row: row["depth"] > 4096).items()):
-            label = {"operands": name, "K": "over 4,096" if deep else "up to 4,096"}
-            tables["Faults of 0.4% of the block's rms"].append(label | _at_target(alike))
-        tables[f"Least fault caught, over the block's rms: {name}"] = _sensitivity(its)
+        for target, alike in sorted(grouped(its, itemgetter("target")).items()):
+            at_target.append({"operands": name, "size": f"{target:.1%}"} | _at_target(alike))
+        tables[f"Least fault flagged, over the block's rms: {name}"] = _sensitivity(its)
     return tables
 
 

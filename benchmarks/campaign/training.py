@@ -24,6 +24,7 @@ PRECISIONS = {
     "bf16": (torch.bfloat16, None),
     "bf16-mixed": (torch.float32, torch.bfloat16),
     "fp16-mixed": (torch.float32, torch.float16),
+    "tf32": (torch.float32, None),
     "fp32": (torch.float32, None),
     "fp64": (torch.float64, None),
 }
@@ -37,6 +38,14 @@ OPTIMIZERS: dict[str, tuple[Callable[..., torch.optim.Optimizer], float, dict[st
 }
 CHECKPOINTS = ("none", "non-reentrant", "reentrant")
 _FINE_TUNING = 0.02
+#: Wider models get a learning rate that is smaller in proportion.
+_SMALL_WIDTH = 256
+
+
+def best_precision(device: str) -> str:
+    """bf16, unless the matmul sensor cannot see its accumulators on this device."""
+    hidden = device == "cpu" and torch.backends.cpu.get_cpu_capability() != "AVX512"
+    return "fp32" if hidden else "bf16"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +64,9 @@ class Training:
         self.recipe, self.device = recipe, torch.device(device)
         weights, self._autocast = PRECISIONS[recipe.precision]
         torch.manual_seed(recipe.seed)
-        self.model: Any = build(recipe.model).to(self.device, weights)
+        torch.backends.cuda.matmul.allow_tf32 = recipe.precision == "tf32"
+        with self.device:
+            self.model: Any = build(recipe.model).to(self.device, weights)
         if recipe.checkpoint != "none":
             reentrant = recipe.checkpoint == "reentrant"
             with warnings.catch_warnings():
@@ -70,7 +81,9 @@ class Training:
     def _begin(self, seed: int) -> None:
         torch.manual_seed(seed)
         make, rate, options = OPTIMIZERS[self.recipe.optimizer]
-        rate *= self.recipe.haste * (1 if MODELS[self.recipe.model].config else _FINE_TUNING)
+        config = MODELS[self.recipe.model].config
+        rate *= min(1, _SMALL_WIDTH / config["hidden_size"]) if config else _FINE_TUNING
+        rate *= self.recipe.haste
         matrices_only = make is torch.optim.Muon
         weights = [w for w in self.model.parameters() if w.dim() == 2 or not matrices_only]
         self._optimizer = make(weights, lr=rate, **options)
@@ -87,7 +100,8 @@ class Training:
 
     def differentiate(self) -> torch.Tensor:
         model, text = MODELS[self.recipe.model], text_for(self.recipe.model)
-        starts = torch.randint(len(text) - model.tokens, (model.batch, 1))
+        sequences = model.batch[self.device.type != "cpu"]
+        starts = torch.randint(len(text) - model.tokens, (sequences, 1))
         batch = text[starts + torch.arange(model.tokens)].to(self.device)
         with torch.autocast(self.device.type, self._autocast, enabled=self._autocast is not None):
             loss: torch.Tensor = self.forward(batch, labels=batch, use_cache=False).loss

@@ -8,13 +8,14 @@
 namespace aegis {
 
 enum class MatrixUnit : uint8_t {
-  kCpu,     ///< The wide route of this processor.
-  kHopper,  ///< The fused route, on a bit-exact model of the tensor core.
+  kCpu,     ///< A processor's BLAS, which rounds to nearest.
+  kHopper,  ///< That GPU's tensor core, with one accumulator over all of K.
 };
 
-/// accumulator = a * b, in fp32. All lie in host memory. Throws `std::invalid_argument`.
-AEGIS_API void accumulate_on(MatrixUnit unit, const TensorView& a, const TensorView& b,
-                             const TensorView& accumulator);
+/// accumulator = a * b, on a bit-exact model of the tensor core. All lie in host memory. Throws
+/// `std::invalid_argument`.
+AEGIS_API void accumulate_as_hopper(const TensorView& a, const TensorView& b,
+                                    const TensorView& accumulator);
 
 /// For each block of the accumulator, its residual over its tolerance. `draw` picks the weights.
 AEGIS_API std::vector<double> block_scores(MatrixUnit unit, const TensorView& a,

@@ -21,8 +21,8 @@ void bind_round_off(nb::module_& parent) {
   nb::enum_<MatrixUnit>(module, "Unit")
       .value("CPU", MatrixUnit::kCpu)
       .value("HOPPER", MatrixUnit::kHopper);
-  module.def("accumulate", [](MatrixUnit unit, nb::handle a, nb::handle b, nb::handle wide) {
-    accumulate_on(unit, view(a), view(b), view(wide));
+  module.def("accumulate_as_hopper", [](nb::handle a, nb::handle b, nb::handle wide) {
+    accumulate_as_hopper(view(a), view(b), view(wide));
   });
   module.def("scores",
              [](MatrixUnit unit, nb::handle a, nb::handle b, nb::handle wide, uint32_t draw) {

@@ -6,8 +6,8 @@ class Unit(enum.Enum):
     CPU = ...
     HOPPER = ...
 
-def accumulate(
-    unit: Unit, a: torch.Tensor, b: torch.Tensor, accumulator: torch.Tensor, /
+def accumulate_as_hopper(
+    a: torch.Tensor, b: torch.Tensor, accumulator: torch.Tensor, /
 ) -> None: ...
 def scores(
     unit: Unit, a: torch.Tensor, b: torch.Tensor, accumulator: torch.Tensor, draw: int, /
