@@ -42,6 +42,7 @@ TIMINGS = {
     "always": (1, ",always"),
 }
 _VALUES_OF_OTHER_TIMINGS = ("bit:22", "sign", "zero", "nan")
+_OTHER_CASES = 30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +72,8 @@ class Case:
 
 def _cases_at(site: str, timings: list[str]) -> list[Case]:
     if site.startswith("other:"):
-        return [Case(site, "sign", "element", "once")] * len(VALUES) * len(SHAPES)
+        late = "late" in timings and SITES[site].checkpoint != "none"
+        return [Case(site, "sign", "element", "late" if late else "once")] * _OTHER_CASES
     cases = []
     for timing in timings:
         if timing == "once":

@@ -6,8 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from support import sees_accumulators
-
 
 @pytest.fixture
 def campaign(monkeypatch, tmp_path, device):
@@ -17,13 +15,13 @@ def campaign(monkeypatch, tmp_path, device):
     return lambda line: main([*common, *line.split()])
 
 
-def test_every_part_gives_its_figures(campaign, tmp_path, device):
+def test_every_part_gives_its_figures(campaign, tmp_path):
     def rows(part):
         return json.loads((tmp_path / f"{part}-llama-64.json").read_text())["rows"]
 
     drills = "--sites matmul:wgrad saved other:backward --timings once --per-site 2 --patience 4"
     rest = "--places 2 --batches 1 --train 0 --runs 1 --rates 0.5 --budget full --settle 0"
-    assert campaign(f"{drills} {rest} --precision fp32 --blocks 1 --run-seconds 0") == 0
+    assert campaign(f"{drills} {rest} --precisions fp32 --blocks 1 --run-seconds 0") == 0
 
     assert sorted((row["site"], row["fired"], row["sensor"]) for row in rows("drills")) == [
         *[("matmul:wgrad", True, "matmul")] * 2,
@@ -32,9 +30,8 @@ def test_every_part_gives_its_figures(campaign, tmp_path, device):
     ]
     for row in rows("sizes"):
         assert 50 * max(row["least"]["row, fp32"]) < max(row["least"]["row, bf16"])
-        if sees_accumulators(device):
-            assert row["caught_at_target"] == row["faults"] == 2
-            assert max(row["least"]["ours"]) <= 0.004
+        assert row["confirmed"] == row["flagged"] == row["faults"] == 2
+        assert max(row["least"]["ours"]) <= 0.004
     assert [row["confirmed"] for row in rows("latency")] == [True]
     assert len(rows("loss")) > 1
     assert {plot.stem for plot in tmp_path.glob("*.svg")} == {"drills", "sizes", "loss", "latency"}

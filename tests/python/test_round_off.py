@@ -4,9 +4,7 @@ import pytest
 import torch
 
 from aegis_sdc._native import round_off
-from support import sees_accumulators, verdicts, watching
-
-needs_avx512 = pytest.mark.skipif(not sees_accumulators("cpu"), reason="needs AVX-512")
+from support import verdicts, watching
 
 
 def flags(out, a, b):
@@ -49,11 +47,9 @@ def test_a_long_sum_may_flush_every_term(device, out):
 
 
 @pytest.mark.parametrize("depth", [4096, 14336])
-@needs_avx512
 def test_the_cpu_flags_a_fault_of_an_eighth_of_a_per_cent_at_large_depths(depth):
     a, b = torch.randn(2, 128, depth).bfloat16()
-    accumulator = torch.empty(128, 128)
-    round_off.accumulate(round_off.Unit.CPU, a, b.T, accumulator)
+    accumulator = a.float() @ b.T.float()
 
     def flagged():
         scores = (round_off.scores(round_off.Unit.CPU, a, b.T, accumulator, n) for n in range(100))
@@ -81,12 +77,11 @@ def hopper(a, b):
 
 
 @pytest.mark.parametrize("scale", [1, 1e-20, 1e-39])
-@needs_avx512
 def test_the_model_of_the_tensor_core_follows_its_rule_bit_for_bit(scale):
     a, b = (torch.randn(shape) * torch.randn(shape).mul(3).exp() for shape in ((37, 70), (70, 45)))
     a, b = (a * scale * (a > -1)).bfloat16(), (b * (scale if scale > 1e-30 else 1)).bfloat16()
     accumulator = torch.empty(37, 45)
-    round_off.accumulate(round_off.Unit.HOPPER, a, b, accumulator)
+    round_off.accumulate_as_hopper(a, b, accumulator)
     assert torch.equal(accumulator, hopper(a, b))
 
 
@@ -96,4 +91,4 @@ def test_the_model_of_the_tensor_core_follows_its_rule_bit_for_bit(scale):
 def test_accumulators_of_the_wrong_form_are_refused(accumulator):
     a = torch.ones(32, 32).bfloat16()
     with pytest.raises(ValueError, match="contiguous fp32 matrix"):
-        round_off.accumulate(round_off.Unit.HOPPER, a, a, accumulator)
+        round_off.accumulate_as_hopper(a, a, accumulator)
