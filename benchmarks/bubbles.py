@@ -72,7 +72,7 @@ class Stage(nn.Sequential):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         self._probe.compute(self._seconds)
-        output: torch.Tensor = super().forward(input)
+        output: torch.Tensor = super().forward(input)  # type: ignore[no-untyped-call]
         if output.requires_grad:
             output.register_hook(lambda _: self._probe.compute(2 * self._seconds))
         return output

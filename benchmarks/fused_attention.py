@@ -115,7 +115,8 @@ def race(options: argparse.Namespace, tensors: Sequence[Tensor], starts: Tensor 
             both_passes(aegis_sdc.fused_attention, [tensor[:1, :, :1] for tensor in tensors])
             times["checked"].append(seconds_of(ours, tensors, calls))
         coverage = guard.report()["coverage"]["scores"]
-        assert coverage["checked"] == coverage["seen"] and not guard.findings
+        assert coverage["checked"] == coverage["seen"]
+        assert not guard.findings
 
     def ratio(a: str, b: str) -> float:
         return statistics.median(x / y for x, y in zip(times[a], times[b], strict=True))
@@ -172,7 +173,8 @@ def clean(options: argparse.Namespace) -> Iterator[Row]:
     def sample(name: str, *shape: int) -> Tensor:
         size = torch.Size(shape).numel()
         start = 8 * int(torch.randint((len(values) - size) // 8, ()))
-        return (pools[name][start : start + size] * pick(0.02, 0.3, 1.0, 3.1)).view(shape)
+        scale: float = pick(0.02, 0.3, 1.0, 3.1)
+        return (pools[name][start : start + size] * scale).view(shape)
 
     blocks = 0
     with watching() as guard:

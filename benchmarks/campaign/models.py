@@ -66,7 +66,8 @@ def build(name: str) -> torch.nn.Module:
         built = factory.from_pretrained(model.source, dtype=torch.float32)
     else:
         built = factory.from_config(transformers.AutoConfig.for_model(model.source, **model.config))
-    return built.train()
+    built.train()
+    return built
 
 
 @functools.cache

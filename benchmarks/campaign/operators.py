@@ -21,7 +21,7 @@ class Matmuls(TorchDispatchMode):
     """Shows `observe` both operands of every matmul."""
 
     def __init__(self, observe: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._observe = observe
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -37,7 +37,7 @@ class OtherFault(TorchDispatchMode):
     """
 
     def __init__(self, backward: bool, step: int, seed: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.fired = False
         self._backward = backward
         self._steps_left = step + 1
@@ -47,7 +47,7 @@ class OtherFault(TorchDispatchMode):
     def __enter__(self) -> Any:
         self._steps_left -= 1
         self._drawn, self._seen = self._random.randrange(self._seen or 1), 0
-        return super().__enter__()
+        return super().__enter__()  # type: ignore[no-untyped-call]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         results = func(*args, **(kwargs or {}))

@@ -71,7 +71,7 @@ def by_operands(rows: list[Row]) -> dict[str, list[Row]]:
 
 
 def least_sizes(rows: list[Row]) -> dict[str, list[float | None]]:
-    pooled = defaultdict(list)
+    pooled: dict[str, list[float | None]] = defaultdict(list)
     for row in rows:
         for name, least in row["least"].items():
             pooled[name] += least

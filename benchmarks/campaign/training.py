@@ -61,7 +61,7 @@ class Training:
             with warnings.catch_warnings():
                 # Its successor is missing from older releases.
                 warnings.simplefilter("ignore", FutureWarning)
-                self.model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+                self.model.gradient_checkpointing_enable({"use_reentrant": reentrant})  # type: ignore[operator]
         #: What `step` calls: the model, or a wrapper around it.
         self.forward: Callable[..., Any] = self.model
         self._start: list[torch.Tensor] = []

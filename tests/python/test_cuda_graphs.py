@@ -183,7 +183,7 @@ def test_a_program_that_only_replays_is_stopped(out, monkeypatch, empty_graph):
     torch.ones(32, 32) @ torch.ones(32, 32)
     with pytest.raises(WrongResult):
         guard.verify()
-    with pytest.raises(WrongResult):
+    with pytest.raises(WrongResult):  # noqa: PT012
         empty_graph.replay()
         empty_graph.replay()
     with pytest.raises(WrongResult):

@@ -44,7 +44,7 @@ def stopped_state(me, kind, model):
         scaler.scale(loss).backward()
         return loss
 
-    with pytest.raises(WrongResult):
+    with pytest.raises(WrongResult):  # noqa: PT012
         while step <= FAULTY_STEP:
             clean = state_of(model, optimizers)
             if kind == "closure":

@@ -77,7 +77,8 @@ def test_one_nodes_wrong_result_ends_the_other_nodes_launcher(command, out):
 
 def test_without_a_launcher_a_restart_is_refused_and_a_new_start_is_not(tmp_path, out):
     """The program stands where torchrun's agent does, and starts each worker as that would."""
-    worker = "import sys, aegis_sdc.job as j; print(j.join(sys.argv[1], None, stops=True, rank=0).attempt)"
+    worker = "import sys, aegis_sdc.job as j;"
+    worker += "print(j.join(sys.argv[1], None, stops=True, rank=0).attempt)"
     (tmp_path / "agent.sh").write_text(f"""
         for count in 0 1 2; do
           TORCHELASTIC_RUN_ID=none TORCHELASTIC_RESTART_COUNT=$count "$1" -c '{worker}' "$2"

@@ -150,7 +150,7 @@ def a_private_parameter_is_first_used_late(me):
 
 @program
 def a_private_optimizer_clears_its_gradients(me):
-    model, private = mlp(), torch.nn.Parameter(torch.ones(16))
+    private = torch.nn.Parameter(torch.ones(16))
     optimizer = torch.optim.SGD([private], 0.1)
 
     def update(step, *_):

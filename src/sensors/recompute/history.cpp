@@ -86,12 +86,13 @@ std::optional<HistoryRuling> History::match(uint64_t shapes, int64_t step) {
   } else if (!input && !matched_shapes_.contains(difference.shapes)) {
     doubt = "The site has never matched with inputs of these shapes.";
   }
-  HistoryRuling ruling = !doubt.empty()
-                      ? suspect(doubt)
-                      : HistoryRuling{Verdict::kCorruption, open_->step, difference,
-                               concat(seen(difference), " The site matched ", open_->matches_before,
-                                      " times before and ", open_->matches_after,
-                                      " times after, and nothing in the program explains it.")};
+  HistoryRuling ruling =
+      !doubt.empty()
+          ? suspect(doubt)
+          : HistoryRuling{Verdict::kCorruption, open_->step, difference,
+                          concat(seen(difference), " The site matched ", open_->matches_before,
+                                 " times before and ", open_->matches_after,
+                                 " times after, and nothing in the program explains it.")};
   doubted_ |= !doubt.empty();
   open_.reset();
   return ruling;
@@ -133,10 +134,11 @@ bool History::breaks_clean_history() const {
 std::optional<HistoryRuling> History::conclude() {
   if (!open_) return std::nullopt;
   if (gated_ && breaks_clean_history()) {
-    HistoryRuling ruling{Verdict::kCorruption, open_->step, open_->difference,
-                  concat(seen(open_->difference), " The site matched ", open_->matches_before,
-                         " times before, nothing in the program explains it, and the gate cannot "
-                         "wait for later passes.")};
+    HistoryRuling ruling{
+        Verdict::kCorruption, open_->step, open_->difference,
+        concat(seen(open_->difference), " The site matched ", open_->matches_before,
+               " times before, nothing in the program explains it, and the gate cannot "
+               "wait for later passes.")};
     open_.reset();
     return ruling;
   }

@@ -37,10 +37,10 @@ TEST_F(CudaFingerprint, EqualsTheCpusForEveryLayoutInOneLaunch) {
   for (size_t i = 0; i < memory.size() * sizeof(uint4); ++i) bytes[i] = hash_of(i);
   Printer printer(*backend_);
   const ViewShape shapes[] = {{2, 0, {33001}, {1}},      {2, 2, {1001}, {1}},
-                          {4, 0, {70, 64}, {80, 1}}, {2, 0, {5, 3, 40}, {40, 200, 1}},
-                          {2, 0, {31, 33}, {1, 31}}, {1, 0, {9, 13}, {0, 1}},
-                          {16, 0, {7, 9}, {1, 7}},   {8, 0, {}, {}},
-                          {4, 0, {0, 4}, {4, 1}}};
+                              {4, 0, {70, 64}, {80, 1}}, {2, 0, {5, 3, 40}, {40, 200, 1}},
+                              {2, 0, {31, 33}, {1, 31}}, {1, 0, {9, 13}, {0, 1}},
+                              {16, 0, {7, 9}, {1, 7}},   {8, 0, {}, {}},
+                              {4, 0, {0, 4}, {4, 1}}};
   for (const ViewShape& shape : shapes) {
     RawTensor tensor;
     tensor.data = bytes + shape.offset;

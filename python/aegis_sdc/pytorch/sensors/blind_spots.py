@@ -50,8 +50,8 @@ def unseen_in(source: str) -> tuple[str, ...]:
     definitions = list(_DEFINITION.finditer(source))
     ends = [definition.start() for definition in definitions[1:]] + [len(source)]
     reasons = {
-        definition[1]: _reason_for_kernel(*definition.groups(), source[definition.end() : end])
-        for definition, end in zip(definitions, ends, strict=False)
+        match[1]: _reason_for_kernel(match[1], match[2], source[match.end() : end])
+        for match, end in zip(definitions, ends, strict=False)
     }
     launched = (launch[1] for launch in _LAUNCH.finditer(source))
     found = (

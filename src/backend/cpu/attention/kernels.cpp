@@ -123,8 +123,9 @@ inline bool add_in_fp32(const Chunk& chunk, const Weights<float>& weights, Sums<
 
 // Flattening compiles the whole pass for the wider instruction set, and leaves no shared copy.
 #ifdef __x86_64__
-[[gnu::target("avx512f,avx512bw,avx512dq,avx512vl,fma"), gnu::flatten]] bool add_with_avx512(
-    const Chunk& chunk, const Weights<float>& weights, Sums<double>& total) {
+[[gnu::target("avx512f,avx512bw,avx512dq,avx512vl,fma"),
+  gnu::flatten]] bool add_with_avx512(const Chunk& chunk, const Weights<float>& weights,
+                                      Sums<double>& total) {
   return add_in_fp32(chunk, weights, total);
 }
 

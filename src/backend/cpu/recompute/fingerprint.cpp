@@ -13,8 +13,7 @@ constexpr int64_t kWordsPerShare = 1 << 14;
 #if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)
 __attribute__((target_clones("arch=x86-64-v4", "avx2", "default")))
 #endif
-uint64_t
-fold_adjacent(const std::byte* data, int64_t first, int64_t count) {
+uint64_t fold_adjacent(const std::byte* data, int64_t first, int64_t count) {
   uint64_t folded = 0;
 #pragma omp simd reduction(^ : folded)
   for (int64_t i = 0; i < count; ++i) {

@@ -206,7 +206,7 @@ using SumsKernel = void (*)(SumParams);
 /// that wide take the slow path of another kernel.
 template <DType kType>
 constexpr SumsKernel kKernelsOf[] = {sums_kernel<kType, 2>, sums_kernel<kType, 4>,
-                                     sums_kernel<kType, kType == DType::kFloat32 ? 4 : 8>};
+                                     sums_kernel < kType, kType == DType::kFloat32 ? 4 : 8 > };
 constexpr const SumsKernel* kKernels[] = {kKernelsOf<DType::kBFloat16>, kKernelsOf<DType::kFloat16>,
                                           kKernelsOf<DType::kFloat32>};
 

@@ -53,7 +53,7 @@ class Function:
             if isinstance(given[name], torch.Tensor) or given[name] != self._defaults[name]:
                 return name
         form = _format_of(given["qkv_layout"])
-        others = (given.get(name, form) for name in ("o_format", "do_format", "dqkv_layout"))
+        others = (given.get(name, str(form)) for name in ("o_format", "do_format", "dqkv_layout"))
         if form is None or any(_format_of(other) != form for other in others):
             return "layout"
         if type(given["q"]) is not torch.Tensor or given["q"].dtype not in _TYPE_NAMES:

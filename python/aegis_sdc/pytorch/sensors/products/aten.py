@@ -50,7 +50,7 @@ def multiplies_in_fp32(a: Tensor, out_dtype: torch.dtype | None) -> bool:
 
 @functools.cache
 def _has_fp8_kernel() -> bool:
-    return bool(torch._C._cpu._init_amx())  # type: ignore[attr-defined]
+    return bool(torch._C._cpu._init_amx())
 
 
 def _part(a: Tensor, b: Tensor, describe: Callable[[Tensor], Call]) -> list[Part]:

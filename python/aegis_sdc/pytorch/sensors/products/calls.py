@@ -107,7 +107,7 @@ def _finish(operator: native.Operator, part: Part, check: native.Check, result: 
     try:
         with _unseen():
             call = part.describe(result)
-            if any(x.values.is_cpu and x.values.is_shared() for x in (call.a, call.b)):  # type: ignore[no-untyped-call]
+            if any(x.values.is_cpu and x.values.is_shared() for x in (call.a, call.b)):
                 check.note_race()
     except _MISFITS as error:
         return check.skip(_reason(error))

@@ -38,7 +38,7 @@ def _family(kind: type) -> tuple[str, ...]:
 
 def _copies(tensor: Any) -> tuple[Any, Any]:
     """The memory that holds it as it is, and transposed. Either may be None."""
-    family = _family(type(tensor))
+    family = _family(tensor.__class__)
     if family is _PER_TENSOR:
         return tensor._data, None if tensor._transpose_invalid else tensor._transpose
     if family is _PER_BLOCK:
@@ -57,7 +57,7 @@ def measure(tensor: Any, turned: bool) -> tuple[torch.Tensor, int, int]:
 
 def plain(tensor: Any) -> torch.Tensor:
     """The kernels take every tensor to be contiguous."""
-    if _family(type(tensor)) or not tensor.is_contiguous():
+    if _family(tensor.__class__) or not tensor.is_contiguous():
         raise UnsupportedError(_UNKNOWN)
     matrix: torch.Tensor = tensor.view(-1, tensor.shape[-1])
     return matrix
@@ -70,7 +70,7 @@ def _reads_any_layout(device: torch.device) -> bool:
 
 
 def operand(tensor: Any, turned: bool) -> Operand:
-    family = _family(type(tensor))
+    family = _family(tensor.__class__)
     straight, transposed = _copies(tensor)
     any_layout = family is _PER_TENSOR and _reads_any_layout(tensor._scale_inv.device)
     if straight is None or (family and turned and not any_layout):

@@ -75,7 +75,7 @@ class Gate:
             self._in_scaler = False
 
     def _shares_last_passage(self, optimizer: torch.optim.Optimizer) -> bool:
-        """Ranks need not have equally many optimizers, so those that follow each other meet once."""
+        """Ranks need not have equally many optimizers, so consecutive ones meet only once."""
         return optimizer not in self._served and self._nodes == _C._autograd._get_sequence_nr()
 
     def _leave_open(self, why: str) -> None:

@@ -1,4 +1,4 @@
-"""Shows the replica sensor the tensors that optimizers update, at a moment when they are at rest."""
+"""Shows the replica sensor the tensors that optimizers update, while they are at rest."""
 
 import contextlib
 import dataclasses
@@ -47,7 +47,7 @@ class Replicas:
         self._drills = ranks.drills_weights
         self._numbers = itertools.count()
         self._records = weakref.WeakKeyDictionary[torch.optim.Optimizer, _Record]()
-        self._descriptions: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._descriptions: Any = WeakIdKeyDictionary()
         self.looks_early = False
 
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:

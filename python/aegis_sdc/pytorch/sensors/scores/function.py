@@ -60,9 +60,9 @@ def _choose(
     if operators.needs_gradient(q, k, v):
         operators.current_kernels().count_fallback(reason)
 
-    def by_pytorch(*tensors: Tensor) -> Tensor:
+    def by_pytorch(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         attention = torch.nn.functional.scaled_dot_product_attention
-        return attention(*tensors, is_causal=causal, scale=scale, enable_gqa=True)
+        return attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)
 
     if query_starts is None or key_starts is None:
         return by_pytorch(q, k, v)

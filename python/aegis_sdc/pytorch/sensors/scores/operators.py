@@ -4,7 +4,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -22,8 +22,8 @@ class Forward:
 
     _numbers = itertools.count(1)
     #: By the storage of a log-sum-exp, so that an entry lives only as long as that does.
-    by_result: "weakref.WeakKeyDictionary[Any, Forward]" = weakref.WeakKeyDictionary()
-    by_number: "weakref.WeakValueDictionary[int, Forward]" = weakref.WeakValueDictionary()
+    by_result: ClassVar["weakref.WeakKeyDictionary[Any, Forward]"] = weakref.WeakKeyDictionary()
+    by_number: ClassVar["weakref.WeakValueDictionary[int, Forward]"] = weakref.WeakValueDictionary()
 
     def __init__(self, receipt: native.Receipt, tensors: Sequence[Tensor], lse: Tensor) -> None:
         self.receipt = receipt

@@ -74,8 +74,8 @@ def _compare(kind: Kind) -> str | None:
 
 def pytorch_results(q: Tensor, k: Tensor, v: Tensor, grad: Tensor, causal: bool) -> list[Tensor]:
     inputs = [tensor.detach().requires_grad_() for tensor in (q, k, v)]
-    spread = (tensor.expand_as(q).contiguous() for tensor in inputs)
-    out = torch.nn.functional.scaled_dot_product_attention(*spread, is_causal=causal)
+    q, k, v = (tensor.expand_as(q).contiguous() for tensor in inputs)
+    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
     return [out.detach(), *torch.autograd.grad((out * grad).sum(), inputs)]
 
 
