@@ -66,8 +66,7 @@ def build(name: str) -> torch.nn.Module:
         built = factory.from_pretrained(model.source, dtype=torch.float32)
     else:
         built = factory.from_config(transformers.AutoConfig.for_model(model.source, **model.config))
-    built.train()
-    return built
+    return built.train()  # type: ignore[no-any-return]
 
 
 @functools.cache
