@@ -13,7 +13,9 @@ namespace fs = std::filesystem;
 
 const Replayer* replayer_for(const Json& finding) {
   static const std::pair<const char*, const Replayer*> kReplayers[] = {
-      {"matmul", &kMatmulReplayer}, {"attention", &kAttentionReplayer}, {"scores", &kScoresReplayer}};
+      {"matmul", &kMatmulReplayer},
+      {"attention", &kAttentionReplayer},
+      {"scores", &kScoresReplayer}};
   for (const auto& [sensor, replayer] : kReplayers) {
     if (finding.value("sensor", Json()) == sensor) return replayer;
   }

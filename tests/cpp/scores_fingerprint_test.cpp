@@ -76,7 +76,8 @@ TEST(ScoreFingerprint, WeightsOfABlockOf8192KeysAreAllDifferent) {
 TEST(ScoreFingerprint, SeesEveryFlippedBit) {
   const auto scores = gaussian_block();
   for (size_t i = 0; i < scores.size(); ++i) {
-    for (int bit = 0; bit < 32; ++bit) ASSERT_NE(change_of(i, scores[i], scores[i] ^ 1U << bit), 0U);
+    for (int bit = 0; bit < 32; ++bit)
+      ASSERT_NE(change_of(i, scores[i], scores[i] ^ 1U << bit), 0U);
   }
 }
 
@@ -85,9 +86,12 @@ TEST(ScoreFingerprint, SeesPairsOfFlipsAndSwaps) {
   for (size_t i = 0; i < scores.size(); i += 499) {
     for (size_t j = i + 1; j < scores.size(); ++j) {
       for (const uint32_t mask : {1U, 1U << 23, kSign}) {
-        ASSERT_NE(change_of(i, scores[i], scores[i] ^ mask) + change_of(j, scores[j], scores[j] ^ mask), 0U);
+        ASSERT_NE(
+            change_of(i, scores[i], scores[i] ^ mask) + change_of(j, scores[j], scores[j] ^ mask),
+            0U);
       }
-      ASSERT_EQ(change_of(i, scores[i], scores[j]) + change_of(j, scores[j], scores[i]) != 0, scores[i] != scores[j]);
+      ASSERT_EQ(change_of(i, scores[i], scores[j]) + change_of(j, scores[j], scores[i]) != 0,
+                scores[i] != scores[j]);
     }
   }
 }

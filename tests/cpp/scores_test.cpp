@@ -17,7 +17,8 @@ using testing::Matrix;
 /// Two query heads for each key/value head, in a batch of one.
 class Tensors {
  public:
-  Tensors(DType dtype, int64_t kv_heads, int64_t queries, int64_t keys, int64_t width, bool causal) {
+  Tensors(DType dtype, int64_t kv_heads, int64_t queries, int64_t keys, int64_t width,
+          bool causal) {
     parts_.reserve(kParts);
     for (int part = 0; part < kParts; ++part) {
       if (part == kBias) continue;
@@ -60,8 +61,11 @@ INSTANTIATE_TEST_SUITE_P(Fused, EachInstructionSet, ::testing::ValuesIn(availabl
 
 TEST_P(EachInstructionSet, StaysWithinTheReferencesBoundsAndPassesItsChecks) {
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
-    for (const auto& [queries, keys, width, causal] :
-         {std::tuple{1, 1, 64, true}, {131, 131, 64, true}, {67, 133, 128, false}, {70, 5, 128, true}, {5, 70, 64, true}}) {
+    for (const auto& [queries, keys, width, causal] : {std::tuple{1, 1, 64, true},
+                                                       {131, 131, 64, true},
+                                                       {67, 133, 128, false},
+                                                       {70, 5, 128, true},
+                                                       {5, 70, 64, true}}) {
       const Tensors tensors(dtype, 1, queries, keys, width, causal);
       const Problem problem = call_of(tensors.call, Pass::kBackward).problem;
       Probe probe(lane_, problem, Probe::Copy::kWait);
@@ -69,7 +73,10 @@ TEST_P(EachInstructionSet, StaysWithinTheReferencesBoundsAndPassesItsChecks) {
       EXPECT_EQ(probe.assessment().mismatches, 0);
       EXPECT_LT(probe.assessment().identities.worst(), 1);
       const Rounding rounding = ticket_for(tensors.call).rounding;
-      EXPECT_EQ(compare_with_reference(problem.views(problem.group(0)), problem.rule, rounding, true).total(), 0);
+      EXPECT_EQ(
+          compare_with_reference(problem.views(problem.group(0)), problem.rule, rounding, true)
+              .total(),
+          0);
     }
   }
 }
@@ -90,7 +97,8 @@ TEST_P(EachInstructionSet, FingerprintsAreThoseOfTheDefinition) {
     uint64_t expected = 0;
     for (int64_t row = 0; row < q.rows; ++row) {
       for (int64_t key = 0; key <= kBlockQueries + row; ++key)
-        expected += add_score(0, scores[row * 201 + key], 1) * weight<Axis::kQuery>(row) * weight<Axis::kKey>(key);
+        expected += add_score(0, scores[row * 201 + key], 1) * weight<Axis::kQuery>(row) *
+                    weight<Axis::kKey>(key);
     }
     const Ledger ledger = Ledger::at(words.get(), call.problem);
     EXPECT_EQ(ledger.scores[3], expected);
@@ -132,7 +140,7 @@ class Fused : public testing::GuardTest {
 };
 
 TEST_F(Fused, AFlippedBitIsCorruptionAtItsStep) {
-  options().inject = "site=scores:backward,step=1,value=flip:0";
+  options().inject = "site=scores:backward,step=1,value=bit:0";
   Guard guard(options());
   train(guard, 3);
   ASSERT_EQ(testing::verdicts(guard), std::vector{Verdict::kCorruption});
@@ -140,7 +148,7 @@ TEST_F(Fused, AFlippedBitIsCorruptionAtItsStep) {
 }
 
 TEST_F(Fused, AMismatchWithoutEvidenceIsOnlySuspect) {
-  options().inject = "site=scores:forward,step=0,value=flip:0";
+  options().inject = "site=scores:forward,step=0,value=bit:0";
   options().arena_bytes = 4096;
   Guard guard(options());
   train(guard, 1);
@@ -149,8 +157,10 @@ TEST_F(Fused, AMismatchWithoutEvidenceIsOnlySuspect) {
 
 TEST_F(Fused, RefusesWhatTheKernelsCannotTake) {
   FusedAttention attention;
-  EXPECT_THROW(attention.infer(Tensors(DType::kBFloat16, 1, 8, 8, 32, true).call), std::invalid_argument);
-  EXPECT_THROW(attention.infer(Tensors(DType::kFloat32, 1, 8, 8, 64, true).call), std::invalid_argument);
+  EXPECT_THROW(attention.infer(Tensors(DType::kBFloat16, 1, 8, 8, 32, true).call),
+               std::invalid_argument);
+  EXPECT_THROW(attention.infer(Tensors(DType::kFloat32, 1, 8, 8, 64, true).call),
+               std::invalid_argument);
   Tensors tensors(DType::kBFloat16, 1, 8, 8, 64, true);
   tensors.call.rule.left = 4;
   EXPECT_THROW(attention.infer(tensors.call), std::invalid_argument);

@@ -31,7 +31,7 @@ def test_the_lowest_bit_of_one_score_in_a_llama(out, device, which, checkpointed
     model = llama(device, num_attention_heads=2, num_key_value_heads=1)
     if checkpointed:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    drill = f"site=scores:{which},step=1,value=flip:0"
+    drill = f"site=scores:{which},step=1,value=bit:0"
     with watching(out, attention="fused", inject=drill) as guard:
         train(model, 3, batch=2)
     assert verdicts(guard) == [("corruption", 1)]
@@ -45,7 +45,7 @@ def test_the_lowest_bit_of_one_score_in_a_llama(out, device, which, checkpointed
 def test_every_bit_is_caught_and_located(out, device, which):
     given = tensors(device, 200, batch=2, heads=(2, 1))
     for bit in range(32):
-        drill = f"site=scores:{which},step=0,value=flip:{bit},seed={bit}"
+        drill = f"site=scores:{which},step=0,value=bit:{bit},seed={bit}"
         guard = drilled(out, drill, given, is_causal=bit % 2 == 0)
         assert verdicts(guard) == [("corruption", 0)]
         assert flipped_bits(guard.findings[0]["elements"][0]) == 1 << bit
@@ -54,7 +54,7 @@ def test_every_bit_is_caught_and_located(out, device, which):
 @pytest.mark.parametrize("shape", ["run4", "stride:16", "block", "sm:0"])
 def test_periodic_sign_flips_in_packed_sequences(out, device, shape):
     starts = torch.tensor([0, 140, 140, 300], dtype=torch.int32, device=device)
-    drill = f"site=scores,step=0,value=flip:31,shape={shape}"
+    drill = f"site=scores,step=0,value=bit:31,shape={shape}"
     given = tensors(device, 300, dtype=torch.float16, width=128, heads=(1, 1))
     guard = drilled(out, drill, given, fused_attention, query_starts=starts)
     assert verdicts(guard) == [("corruption", 0)]
@@ -152,7 +152,7 @@ def test_compiled_graphs_are_checked(out, device, form):
 
     torch.compiler.reset()
     compiled = torch.compile(attend, backend="aot_eager", fullgraph=True, dynamic=form == "plain")
-    drill = "site=scores:backward,step=2,value=flip:0"
+    drill = "site=scores:backward,step=2,value=bit:0"
     with watching(out, attention="fused", inject=drill) as guard:
         for step in range(3):
             assert is_quiet(guard)
@@ -177,7 +177,7 @@ def test_the_launcher_routes_a_first_call_and_stops_the_job(out, command):
         "--budget",
         "full",
         "--inject",
-        "site=scores,step=0,value=flip:0",
+        "site=scores,step=0,value=bit:0",
     )
     assert command("run", "--out", out, *options, "--", *script).returncode == 17
     assert [finding["sensor"] for finding in read_report(out)["findings"]] == ["scores"]

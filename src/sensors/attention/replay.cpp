@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "core/json_number.h"
 #include "core/text.h"
 #include "preflight/host_matrices.h"
 #include "preflight/series.h"
@@ -62,26 +63,7 @@ Json to_json(const WrongElement& element, DType dtype) {
 /// The reference takes time with the square of the bundle's size, so this trusts the finding.
 Json show(const StoredBundle& bundle) {
   const DType dtype = read_call(bundle).q.dtype;
-  const Json& finding = bundle.description.at("finding");
-  const auto whole = [](const Json& value) {
-    return bounded_integer(value, 0, INT64_MAX, "a number in the finding");
-  };
-  // Values that are not finite are stored as text.
-  const auto real = [](const Json& value) {
-    return value.is_string() ? parse_number<double>(value.get<std::string>()).value_or(NAN)
-                             : value.get<double>();
-  };
-  Json elements = Json::array();
-  for (const Json& element : finding.at("elements")) {
-    if (elements.size() == Score::kMostListed) break;
-    elements.push_back(element_json(
-        {whole(element.at("head")), whole(element.at("row")), whole(element.at("col"))}, dtype,
-        bits_of(real(element.at("reference")), dtype),
-        bits_of(real(element.at("observed")), dtype)));
-    elements.back()["tensor"] = element.at("tensor").get<std::string>();
-  }
-  const int64_t count = whole(finding.at("wrong_elements"));
-  return {{"wrong_elements", count}, {"beyond_round_off", count}, {"elements", elements}};
+  return saved_elements(bundle.description.at("finding"), dtype);
 }
 
 /// One series of runs, with V and dO scaled, which leaves the softmax as it was.
@@ -212,6 +194,26 @@ TestResult run(const StoredBundle& bundle, Station& station, const ReplayOptions
 }
 
 }  // namespace
+
+Json saved_elements(const Json& finding, DType dtype) {
+  const auto whole = [](const Json& value) {
+    return bounded_integer(value, 0, INT64_MAX, "a number in the finding");
+  };
+  Json elements = Json::array();
+  for (const Json& element : finding.at("elements")) {
+    if (elements.size() == Score::kMostListed) break;
+    const auto tensor = element.at("tensor").get<std::string>();
+    const DType type = tensor == "S" || tensor == kPartNames[kLse] ? DType::kFloat32 : dtype;
+    elements.push_back(element_json(
+        {whole(element.at("head")), whole(element.at("row")), whole(element.at("col"))}, type,
+        bits_of(number_in(element.at("reference")), type),
+        bits_of(number_in(element.at("observed")), type)));
+    elements.back()["tensor"] = tensor;
+  }
+  const int64_t count = whole(finding.at("wrong_elements"));
+  return {{"wrong_elements", count}, {"beyond_round_off", count}, {"elements", elements}};
+}
+
 }  // namespace attention
 
 const Replayer kAttentionReplayer{attention::show, attention::run};

@@ -1,5 +1,6 @@
 #include "sensors/attention/task.h"
 
+#include "core/json_number.h"
 #include "core/text.h"
 #include "sensors/attention/call.h"
 
@@ -10,12 +11,6 @@ namespace {
 /// of the identity's terms. A fault adds to that size, so the share never gets much above one.
 constexpr double kStrongScore = 8;
 constexpr double kStrongShare = 0.125;
-
-/// JSON has no NaN or infinity.
-Json number(double value) {
-  if (is_finite(value)) return value;
-  return std::isnan(value) ? "nan" : value > 0 ? "inf" : "-inf";
-}
 
 /// The first pass that went wrong, since the second only follows from it.
 std::vector<std::string> wrong_results(const Comparison& comparison) {

@@ -1,5 +1,6 @@
 #include "sensors/matmul/task.h"
 
+#include "core/json_number.h"
 #include "sensors/matmul/call.h"
 
 namespace aegis {
@@ -17,12 +18,6 @@ Json to_json(const BlockSums& sums) {
           {"addend", to_json(sums.addend)},
           {"accumulator", to_json(sums.accumulator)},
           {"stored", to_json(sums.stored)}};
-}
-
-/// JSON has no NaN or infinity.
-Json number(double value) {
-  if (is_finite(value)) return value;
-  return std::isnan(value) ? "nan" : value > 0 ? "inf" : "-inf";
 }
 
 /// For each row of the block with a marked element, one bit per column in hexadecimal, the first

@@ -2,6 +2,7 @@
 #include <cinttypes>
 #include <cstdio>
 
+#include "core/json_number.h"
 #include "core/text.h"
 #include "sensors/scores/reference.h"
 #include "sensors/scores/task.h"
@@ -42,7 +43,8 @@ class BlockTask final : public FlagTask {
     if (input_fingerprint(k, 0) != flag_.keys) changed_.emplace_back("K");
     if (!changed_.empty()) return inputs_changed();
     if (!all_finite(q) || !all_finite(k)) return Dismissed{};
-    reference_.emplace(q, k, first_query(), flag_.ticket.problem.rule.right == 0, backend_.device().kind);
+    reference_.emplace(q, k, first_query(), flag_.ticket.problem.rule.right == 0,
+                       backend_.device().kind);
     return std::nullopt;
   }
 
@@ -64,10 +66,13 @@ class BlockTask final : public FlagTask {
       wrong_score_ = reference_->explain(flag_.forward == *right_ ? flag_.backward : flag_.forward);
 
     std::string cause = "Attention's scores differed between the passes, on the same Q and K.";
-    if (known) cause += wrong_passes_.size() == 1 ? concat(" The ", wrong_passes_[0], " pass was wrong.") : " Both passes were wrong.";
+    if (known)
+      cause += wrong_passes_.size() == 1 ? concat(" The ", wrong_passes_[0], " pass was wrong.")
+                                         : " Both passes were wrong.";
     if (repeats) return case_for(Verdict::kReproducible, cause + " They differed in a replay too.");
     if (settled) return case_for(verdict_on_difference(), cause + " They agreed in a replay.");
-    return case_for(known ? verdict_on_difference() : Verdict::kSuspect, cause + " The block could not be replayed.");
+    return case_for(known ? verdict_on_difference() : Verdict::kSuspect,
+                    cause + " The block could not be replayed.");
   }
 
  private:
@@ -76,11 +81,13 @@ class BlockTask final : public FlagTask {
   Outcome inputs_changed() {
     if (flag_.ticket.recomputed) {
       // What leads up to Q and K is the business of the recompute sensor.
-      services_.sites.change(site_.id, [](SiteMemory::Entry& site) { site.first_pass_differs = true; });
+      services_.sites.change(site_.id,
+                             [](SiteMemory::Entry& site) { site.first_pass_differs = true; });
       return Dismissed{};
     }
-    return changed_between_passes(concat(changed_.size() == 1 ? changed_[0] : "Q and K",
-                                         " changed in memory between attention's forward and backward pass."));
+    return changed_between_passes(
+        concat(changed_.size() == 1 ? changed_[0] : "Q and K",
+               " changed in memory between attention's forward and backward pass."));
   }
 
   LoneGroup stage(const Lane& lane) override {
@@ -125,7 +132,8 @@ class BlockTask final : public FlagTask {
 
 }  // namespace
 
-std::unique_ptr<Task> make_block_task(Services& services, Backend& backend, const Flag& flag, std::byte* evidence) {
+std::unique_ptr<Task> make_block_task(Services& services, Backend& backend, const Flag& flag,
+                                      std::byte* evidence) {
   return std::make_unique<BlockTask>(services, backend, flag, evidence);
 }
 

@@ -45,7 +45,8 @@ const char* obstacle_of(const FusedCall& call, Pass pass) {
     const TensorView& tensor = call.*kMembers[part];
     if (part != kBias && part != kLse && !FusedAttention::can_address(tensor))
       return "rows must be contiguous, and start at multiples of 16 bytes";
-    const int64_t bytes = tensor.shape[1] * tensor.shape[2] * tensor.shape[3] * size_of(tensor.dtype);
+    const int64_t bytes =
+        tensor.shape[1] * tensor.shape[2] * tensor.shape[3] * size_of(tensor.dtype);
     if (problem.packed() && part >= kO && tensor.span_bytes() != bytes)
       return "the results of a packed call must have no gaps";
   }
@@ -69,7 +70,8 @@ Call call_of(FusedCall call, Pass pass) {
 
 uint64_t shape_of(const Problem& problem) {
   return hash_of(problem.dtype(), problem.packed(), problem.sequences(), problem.heads,
-                 problem.kv_heads, problem.queries, problem.keys, problem.width, problem.rule.right);
+                 problem.kv_heads, problem.queries, problem.keys, problem.width,
+                 problem.rule.right);
 }
 
 int64_t blocks_of(const Problem& problem) {

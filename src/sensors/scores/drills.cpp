@@ -60,11 +60,14 @@ std::optional<Strike> Drills::at_scores(const Lane& lane, const Problem& problem
   const uint64_t kind = hash_of(shape_of(problem), pass, seed_);
   const Group group = draw_group(lane, problem, kind);
   if (group.queries == 0) return std::nullopt;
-  const auto draw = [&](int salt, int64_t count) { return static_cast<int64_t>(hash_of(kind, salt) % count); };
+  const auto draw = [&](int salt, int64_t count) {
+    return static_cast<int64_t>(hash_of(kind, salt) % count);
+  };
   const bool causal = problem.rule.right == 0;
   const Matrices q = problem.view(kQ, group);
   Position origin{draw(0, q.batch), draw(1, q.block_rows()) * kBlock, 0};
-  origin.col = draw(2, ceil_div(causal ? least(group.keys, origin.row + 1) : group.keys, kBlock)) * kBlock;
+  origin.col =
+      draw(2, ceil_div(causal ? least(group.keys, origin.row + 1) : group.keys, kBlock)) * kBlock;
   BlockReference clean(download(lane, q.row_band(origin)).view(),
                        download(lane, problem.view(kK, group).row_band({0, origin.col, 0})).view(),
                        origin.row - origin.col, causal, DeviceKind::kCpu);
@@ -82,16 +85,18 @@ std::optional<Strike> Drills::at_results(const Lane& lane, const Problem& proble
   using Aim = std::pair<Part, Strike::Target>;
   if (!injector_.aims_at("attention")) return std::nullopt;
   std::optional<Strike> strike;
-  for (const auto& [part, target] : {Aim{kO, Strike::Target::kO}, Aim{kDQ, Strike::Target::kDQ},
-                                     Aim{kDK, Strike::Target::kDK}, Aim{kDV, Strike::Target::kDV}}) {
+  for (const auto& [part, target] :
+       {Aim{kO, Strike::Target::kO}, Aim{kDQ, Strike::Target::kDQ}, Aim{kDK, Strike::Target::kDK},
+        Aim{kDV, Strike::Target::kDV}}) {
     if ((part == kO) != (pass == Pass::kForward)) continue;
     const auto shot = injector_.due(kPartNames[part], step);
     if (!shot || strike) continue;
     const uint64_t kind = hash_of(shape_of(problem), pass, seed_, part);
     const Group group = draw_group(lane, problem, kind);
     const Matrices clean = problem.view(part, group);
-    const auto fault = injector_.aim(*shot, {clean, {}, DType::kFloat32, kind, Fault::Stage::kAccumulator},
-                                     lane.backend, lane.stream);
+    const auto fault =
+        injector_.aim(*shot, {clean, {}, DType::kFloat32, kind, Fault::Stage::kAccumulator},
+                      lane.backend, lane.stream);
     if (fault) {
       strike = place(problem, pass, {kind, {target, *fault}},
                      {first_matrix(problem, group, target), 0, 0}, fault->previous);

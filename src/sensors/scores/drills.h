@@ -16,13 +16,16 @@ class Drills {
   Drills(Injector& injector, std::string_view drill);
 
   /// Call before the pass.
-  std::optional<Strike> at_scores(const Lane& lane, const Problem& problem, Pass pass, int64_t step);
+  std::optional<Strike> at_scores(const Lane& lane, const Problem& problem, Pass pass,
+                                  int64_t step);
   /// Call after a clean run of the pass, whose results give the fault its size.
-  std::optional<Strike> at_results(const Lane& lane, const Problem& problem, Pass pass, int64_t step);
+  std::optional<Strike> at_results(const Lane& lane, const Problem& problem, Pass pass,
+                                   int64_t step);
 
   /// What an `always` drill has left in such calls, for a replay that starts at this head of the
   /// group.
-  [[nodiscard]] Strike stuck(const Problem& problem, Pass pass, const Group& group, int64_t head) const;
+  [[nodiscard]] Strike stuck(const Problem& problem, Pass pass, const Group& group,
+                             int64_t head) const;
 
  private:
   static constexpr size_t kMostPlaced = 1 << 12;
@@ -33,7 +36,8 @@ class Drills {
   };
 
   /// Moves a fault from the piece that starts at `origin` to the whole.
-  Strike place(const Problem& problem, Pass pass, Placed placed, Position origin, const Matrices& whole);
+  Strike place(const Problem& problem, Pass pass, Placed placed, Position origin,
+               const Matrices& whole);
 
   Injector& injector_;
   uint64_t seed_;

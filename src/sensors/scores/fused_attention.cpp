@@ -2,6 +2,7 @@
 #include "aegis/fused_attention.h"
 
 #include <algorithm>
+#include <bit>
 #include <stdexcept>
 
 #include "core/text.h"
@@ -27,20 +28,27 @@ class Checker final : public Sensor {
  public:
   Checker(Session& session, std::shared_ptr<KernelSet> kernels)
       : session_(session),
-        services_{session, std::move(kernels), {session.injector(), session.options().inject}, {}} {}
+        services_{session, std::move(kernels), {session.injector(), session.options().inject}, {}} {
+  }
 
   FusedAttention::Receipt forward(const Lane& lane, Call call, Where where) {
     auto record = std::make_shared<Record>();
     record->maker = services_.kernels;
     record->shape = shape_of(call.problem);
     record->step = session_.step();
-    shielded([&] { open_ledger(*record, lane, call, where); });
+    Meter meter;
+    shielded([&] {
+      const bool drawn = decide(*record, lane, call.problem, where);
+      meter = time_pass(*record, call, Pass::kForward, drawn);
+      if (drawn) record->ledger = lane.zeros(Ledger::words(call.problem));
+    });
     if (record->ledger) call.draw = record->draw;
     run(lane, call, Pass::kForward, record->ledger.get(), Ledger::words(call.problem));
     return record;
   }
 
-  void backward(const Lane& lane, Call call, bool same_memory, const Record* record, const Record* first) {
+  void backward(const Lane& lane, Call call, bool same_memory, const Record* record,
+                const Record* first) {
     const Problem& problem = call.problem;
     if (!fits(first, problem) || first == record) first = nullptr;
     if (!fits(record, problem)) {
@@ -50,28 +58,34 @@ class Checker final : public Sensor {
     const double work = attention::flops_of(problem);
     const char* reason = record == nullptr ? "its forward pass is unknown" : record->reason;
     std::shared_ptr<uint64_t> tables;
-    if (record != nullptr && record->ledger) {
-      shielded([&] {
-        if (lane.backend.capturing(lane.stream)) {
-          reason = kCaptured;
-        } else {
-          tables = lane.zeros(table_words(problem));
-          call.draw = record->draw;
-        }
-      });
-    }
-    run(lane, call, Pass::kBackward, tables.get(), table_words(problem));
-    const bool judged = tables && shielded([&] {
-      [[maybe_unused]] const Meter meter = session_.governor().time_check(*record->site, work);
-      judge(lane, problem, *record, first, same_memory, tables.get());
+    Meter pass_meter;
+    shielded([&] {
+      if (record == nullptr) return;
+      if (lane.backend.capturing(lane.stream)) {
+        reason = kCaptured;
+        return;
+      }
+      pass_meter = time_pass(*record, call, Pass::kBackward, record->ledger != nullptr);
+      if (!record->ledger) return;
+      tables = lane.zeros(table_words(problem));
+      call.draw = record->draw;
     });
+    run(lane, call, Pass::kBackward, tables.get(), table_words(problem));
+    pass_meter.stop();
+    const bool judged = tables && shielded([&] {
+                          [[maybe_unused]] const Meter meter =
+                              session_.governor().time_check(*record->site, work);
+                          judge(lane, problem, *record, first, same_memory, tables.get());
+                        });
     if (!judged) return session_.coverage().unchecked(SensorId::kScores, reason, work);
-    session_.coverage().checked(SensorId::kScores, "fingerprint+identities", work, blocks_of(problem));
+    session_.coverage().checked(SensorId::kScores, "fingerprint+identities", work,
+                                blocks_of(problem));
   }
 
   std::unique_ptr<Task> open(const Delivery& delivery, Backend& backend) override {
     const auto flag = delivery.body<Flag>();
-    return (flag.mismatch() ? make_block_task : make_group_task)(services_, backend, flag, delivery.evidence);
+    return (flag.mismatch() ? make_block_task : make_group_task)(services_, backend, flag,
+                                                                 delivery.evidence);
   }
 
  private:
@@ -89,13 +103,27 @@ class Checker final : public Sensor {
   }
 
   [[nodiscard]] bool fits(const Record* record, const Problem& problem) const {
-    return record != nullptr && record->maker.lock() == services_.kernels && record->shape == shape_of(problem);
+    return record != nullptr && record->maker.lock() == services_.kernels &&
+           record->shape == shape_of(problem);
   }
 
-  void open_ledger(Record& record, const Lane& lane, const Call& call, Where where) {
-    const Problem& problem = call.problem;
-    record.site = &session_.sites().find({SensorId::kScores, where.layer, "attention",
-                                          lane.backend.device(), hash_of(problem.dtype(), problem.width)});
+  /// The checks are inside the kernels, so they cost what a checked pass takes beyond an unchecked
+  /// one.
+  Meter time_pass(const Record& record, const Call& call, Pass pass, bool checked) {
+    const Injector& injector = session_.injector();
+    if (record.site == nullptr || injector.aims_at("scores") || injector.aims_at("attention"))
+      return {};
+    const uint64_t form = hash_of(pass, call.causal(), call.problem.packed(),
+                                  std::bit_width(static_cast<uint64_t>(call.most_keys)));
+    return session_.governor().time_span(checked ? Span::kReplacement : Span::kBaseline,
+                                         *record.site, attention::flops_of(call.problem), form);
+  }
+
+  /// Returns whether the call is to be checked.
+  bool decide(Record& record, const Lane& lane, const Problem& problem, Where where) {
+    record.site =
+        &session_.sites().find({SensorId::kScores, where.layer, "attention", lane.backend.device(),
+                                hash_of(problem.dtype(), problem.width)});
     const SiteMemory::Entry known = services_.sites.read(record.site->id);
     if (known.unrepeatable) {
       record.reason = "inputs change between the passes";
@@ -103,15 +131,16 @@ class Checker final : public Sensor {
       record.reason = kCaptured;
     } else if (record.draw = draw_for(record, known, where.pass, problem); !record.draw.any()) {
       record.reason = "not sampled";
-    } else {
-      record.ledger = lane.zeros(Ledger::words(problem));
     }
+    return record.draw.any();
   }
 
   /// All groups of a call or none, so that no SM waits for another's checks.
-  Draw draw_for(const Record& record, const SiteMemory::Entry& known, Pass pass, const Problem& problem) {
+  Draw draw_for(const Record& record, const SiteMemory::Entry& known, Pass pass,
+                const Problem& problem) {
     if (pass != Pass::kForward && known.drawn_step == record.step) return known.draw;
-    const auto bits = session_.governor().admit(*record.site, record.step, attention::flops_of(problem));
+    const auto bits =
+        session_.governor().admit(*record.site, record.step, attention::flops_of(problem));
     const Draw draw = bits ? Draw{*bits, 1} : Draw{};
     if (pass == Pass::kForward) {
       services_.sites.change(record.site->id, [&](SiteMemory::Entry& site) {
@@ -124,10 +153,14 @@ class Checker final : public Sensor {
 
   /// Runs one pass, with the drill's fault if one is due.
   void run(const Lane& lane, Call call, Pass pass, uint64_t* words, int64_t count) {
-    const auto launch = [&] { pass == Pass::kForward ? lane.forward(call, words) : lane.backward(call, words); };
+    const auto launch = [&] {
+      pass == Pass::kForward ? lane.forward(call, words) : lane.backward(call, words);
+    };
     if (!session_.injector().active() || lane.backend.capturing(lane.stream)) return launch();
     Drills& drills = services_.drills;
-    shielded([&] { call.strike = drills.at_scores(lane, call.problem, pass, session_.step()).value_or(Strike{}); });
+    shielded([&] {
+      call.strike = drills.at_scores(lane, call.problem, pass, session_.step()).value_or(Strike{});
+    });
     launch();
     std::optional<Strike> strike;
     shielded([&] { strike = drills.at_results(lane, call.problem, pass, session_.step()); });
@@ -176,7 +209,8 @@ FusedAttention::FusedAttention(std::shared_ptr<Host> host)
 
 FusedAttention::FusedAttention(Guard& guard)
     : session_(guard.session()),
-      kernels_(std::make_shared<scores::KernelSet>(session_->devices(), session_->host(), session_->warnings())) {
+      kernels_(std::make_shared<scores::KernelSet>(session_->devices(), session_->host(),
+                                                   session_->warnings())) {
   auto checker = std::make_unique<scores::Checker>(*session_, kernels_);
   checker_ = checker.get();
   session_->attach(SensorId::kScores, std::move(checker));

@@ -2,6 +2,7 @@
 //
 // Such a fault may be far below any bound on the round-off of a 16-bit result. The kernels repeat
 // their bits, so the group is compared with its replay, and meets the reference only if they agree.
+#include "core/json_number.h"
 #include "core/text.h"
 #include "sensors/attention/call.h"
 #include "sensors/attention/reference.h"
@@ -35,7 +36,10 @@ class GroupTask final : public FlagTask {
     if (differences_.total() + differences_.wrong[kLse] > 0) return forward_differed();
     for (const Part part : {kDQ, kDK, kDV}) compare_with_replay(part);
     if (differences_.total() > 0)
-      return case_for(verdict_on_difference(), concat("An identity of attention failed, and a replay on the same inputs gave another ", named(), "."));
+      return case_for(
+          verdict_on_difference(),
+          concat("An identity of attention failed, and a replay on the same inputs gave another ",
+                 named(), "."));
     if (flag_.ticket.arithmetic.ordered && cured_by(probe->assessment())) {
       return case_for(verdict_on_difference(),
                       "An identity of attention's accumulators failed, and held in a replay on the "
@@ -53,7 +57,8 @@ class GroupTask final : public FlagTask {
     for (int i = 0; i < kIdentities; ++i) {
       // Where O's accumulators are checked, its score may be theirs.
       const int like = i == kOutputs && rounded.arithmetic.row_sums ? kQueries : i;
-      worst = fmax(worst, flag_.assessment.identities.of[i] * scores::tolerance_of(like, flag_.ticket, flag_.group) /
+      worst = fmax(worst, flag_.assessment.identities.of[i] *
+                              scores::tolerance_of(like, flag_.ticket, flag_.group) /
                               scores::tolerance_of(like, rounded, flag_.group));
     }
     return worst;
@@ -61,8 +66,11 @@ class GroupTask final : public FlagTask {
 
   Outcome unverified(const char* why) {
     constexpr double kStrong = 8;
-    if (visibility() < kStrong || !is_finite(visibility()) || !flag_.ticket.same_memory) return round_off<Unsettled>();
-    return case_for(Verdict::kSuspect, concat("An identity of attention was off by far more than round-off, and ", why));
+    if (visibility() < kStrong || !is_finite(visibility()) || !flag_.ticket.same_memory)
+      return round_off<Unsettled>();
+    return case_for(
+        Verdict::kSuspect,
+        concat("An identity of attention was off by far more than round-off, and ", why));
   }
 
   template <typename Result>
@@ -75,7 +83,8 @@ class GroupTask final : public FlagTask {
     // A program that rewrites V or O changes much of O, and does so from the start.
     const bool widespread = differences_.wrong[kO] > (*saved_)[kO].size() / 2;
     const std::string cause = concat("Attention's ", named(),
-               " differed from a replay: the forward pass was wrong, or its result or V changed in memory.");
+                                     " differed from a replay: the forward pass was wrong, or its "
+                                     "result or V changed in memory.");
     if (widespread || !flag_.ticket.same_memory) return changed_between_passes(cause);
     if (services_.sites.read(site_.id).unrepeatable) return Dismissed{};
     return case_for(verdict_on_difference(), cause);
@@ -84,23 +93,28 @@ class GroupTask final : public FlagTask {
   Outcome repeated() {
     constexpr double kWorthReference = 1.0 / 16;
     if (visibility() < kWorthReference) {
-      return flag_.assessment.identities.worst() > AdaptiveTolerance::kCap ? round_off<Unsettled>() : round_off<Dismissed>();
+      return flag_.assessment.identities.worst() > AdaptiveTolerance::kCap ? round_off<Unsettled>()
+                                                                           : round_off<Dismissed>();
     }
     const Problem& problem = flag_.ticket.problem;
     if (static_cast<double>((*saved_)[kLse].size() * flag_.group.keys) > kMostReferenceScores)
-      return unverified("a replay gave the same results. The group is too large for the reference.");
+      return unverified(
+          "a replay gave the same results. The group is too large for the reference.");
     Rounding rounding = rounding_of(problem.dtype());
     rounding.tiny = fmax(2 * rounding.tiny, format_of(DType::kFloat32).min_normal);
     differences_ = compare_with_reference(*saved_, problem.rule, rounding, true);
     if (differences_.total() == 0) return round_off<Dismissed>();
-    return case_for(Verdict::kReproducible, concat("Attention's ", named(),
-        " differed from a reference on the CPU by more than round-off allows, and a replay gave the same."));
+    return case_for(Verdict::kReproducible,
+                    concat("Attention's ", named(),
+                           " differed from a reference on the CPU by more than round-off allows, "
+                           "and a replay gave the same."));
   }
 
   [[nodiscard]] bool cured_by(const Assessment& replay) const {
     for (int i = 0; i < kIdentities; ++i) {
       const double score = flag_.assessment.identities.of[i];
-      if (is_finite(score) && score > flag_.ticket.widening && replay.identities.of[i] < score / 2) return true;
+      if (is_finite(score) && score > flag_.ticket.widening && replay.identities.of[i] < score / 2)
+        return true;
     }
     return false;
   }
@@ -112,7 +126,9 @@ class GroupTask final : public FlagTask {
     const bool loose = part == kDQ && !flag_.ticket.arithmetic.ordered;
     const Format format = format_of(saved.dtype);
     double largest = 0;
-    if (loose) for_each_position(again, [&](Position at) { largest = fmax(largest, fabs(again.value(at))); });
+    if (loose)
+      for_each_position(again,
+                        [&](Position at) { largest = fmax(largest, fabs(again.value(at))); });
     for_each_position(saved, [&](Position at) {
       if (saved.bits(at) == again.bits(at)) return;
       const double observed = saved.value(at);
@@ -142,12 +158,14 @@ class GroupTask final : public FlagTask {
 
   LoneGroup stage(const Lane& lane) override {
     LoneGroup group(lane, (*saved_)[kQ], (*saved_)[kK], flag_.ticket.problem.rule);
-    for (const Part part : {kQ, kK, kV, kDO}) backend_.copy(group.view(part), (*saved_)[part], lane.stream);
+    for (const Part part : {kQ, kK, kV, kDO})
+      backend_.copy(group.view(part), (*saved_)[part], lane.stream);
     return group;
   }
 
   void collect(const Lane& lane, const LoneGroup& group) override {
-    for (int part = kO; part < kParts; ++part) backend_.copy(replayed_[part], group.view(part), lane.stream);
+    for (int part = kO; part < kParts; ++part)
+      backend_.copy(replayed_[part], group.view(part), lane.stream);
   }
 
   void describe(Case& found) const override {
@@ -157,15 +175,17 @@ class GroupTask final : public FlagTask {
                           {"score", number(scores.worst())},
                           {"wrong_results", wrong_results()},
                           {"wrong_elements", differences_.total() + differences_.wrong[kLse]}});
-    for (int i = 0; i < kIdentities; ++i) found.details["scores"][kIdentityNames[i]] = number(scores.of[i]);
+    for (int i = 0; i < kIdentities; ++i)
+      found.details["scores"][kIdentityNames[i]] = number(scores.of[i]);
     for (const WrongElement& element : differences_.listed) {
       const int64_t shared = Problem::by_key(element.part) ? 1 : problem.heads / problem.kv_heads;
-      found.details["elements"].push_back({{"tensor", kPartNames[element.part]},
-                                           {"head", flag_.group.kv_head * shared + element.at.batch},
-                                           {"row", element.at.row},
-                                           {"col", element.at.col},
-                                           {"observed", number(element.observed)},
-                                           {"reference", number(element.reference)}});
+      found.details["elements"].push_back(
+          {{"tensor", kPartNames[element.part]},
+           {"head", flag_.group.kv_head * shared + element.at.batch},
+           {"row", element.at.row},
+           {"col", element.at.col},
+           {"observed", number(element.observed)},
+           {"reference", number(element.reference)}});
     }
     for (int part = kO; part < kParts && found.bundle && complete_; ++part)
       found.bundle->tensors.emplace_back(concat("replay_", kPartNames[part]), replayed_[part]);
@@ -176,7 +196,8 @@ class GroupTask final : public FlagTask {
 
 }  // namespace
 
-std::unique_ptr<Task> make_group_task(Services& services, Backend& backend, const Flag& flag, std::byte* evidence) {
+std::unique_ptr<Task> make_group_task(Services& services, Backend& backend, const Flag& flag,
+                                      std::byte* evidence) {
   return std::make_unique<GroupTask>(services, backend, flag, evidence);
 }
 

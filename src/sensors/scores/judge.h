@@ -129,7 +129,8 @@ AEGIS_HD Assessment qualify(const Judgement& judgement, int64_t index, Assessmen
   const bool overflowed = judgement.ticket.problem.dtype() == DType::kFloat16 &&
                           state == Finiteness::kWrong && (notes & attention::kBadForward) == 0;
   const bool excused = state == Finiteness::kExcused || overflowed;
-  if (excused) judgement.outbox.count(SensorId::kScores, Tally::kNonFinite, 1);
+  if (excused && !judgement.ticket.recomputed)
+    judgement.outbox.count(SensorId::kScores, Tally::kNonFinite, 1);
   for (int identity = 0; identity < attention::kIdentities; ++identity) {
     const bool holds = (attention::usable(attention::kAllIdentities, notes) >> identity & 1) != 0;
     if (state == Finiteness::kWrong) merged.identities.of[identity] = INFINITY;

@@ -68,7 +68,10 @@ void Lane::backward(const Call& call, uint64_t* tables) const {
 }
 
 KernelSet::KernelSet(std::shared_ptr<Host> host)
-    : own_(std::make_unique<Own>()), devices_(own_->devices), host_(*host), warnings_(own_->warnings) {
+    : own_(std::make_unique<Own>()),
+      devices_(own_->devices),
+      host_(*host),
+      warnings_(own_->warnings) {
   own_->host = std::move(host);
 }
 
@@ -97,7 +100,8 @@ Lane KernelSet::lane(Device device) {
 Probe::Probe(const Lane& lane, const Problem& problem, Copy copy)
     : ticket_{problem, lane.kernels.arithmetic()},
       copy_(copy),
-      words_(copy == Copy::kWait ? std::pmr::get_default_resource() : &lane.backend.shared_memory()) {
+      words_(copy == Copy::kWait ? std::pmr::get_default_resource()
+                                 : &lane.backend.shared_memory()) {
   constexpr int64_t kMostShared = int64_t{1} << 20;
   const int64_t words = Ledger::words(problem) + table_words(problem);
   if (copy == Copy::kEnqueue && words * kWord > kMostShared)
@@ -123,7 +127,8 @@ Assessment Probe::assessment() {
   const Judgement judgement =
       judgement_of(ticket_, kEverything, words_.data(), words_.data() + Ledger::words(problem));
   Assessment all;
-  for (int64_t index = 0; index < problem.groups(); ++index) all.merge(assess(judgement, index, 0, 1));
+  for (int64_t index = 0; index < problem.groups(); ++index)
+    all.merge(assess(judgement, index, 0, 1));
   return all;
 }
 
@@ -134,9 +139,9 @@ LoneGroup::LoneGroup(const Lane& lane, const Matrices& q, const Matrices& k,
   for (int part = 0; part < kParts; ++part) {
     if (part == kBias) continue;
     const Matrices& like = Problem::by_key(part) ? k : q;
-    TensorView& tensor = call.*kMembers[part] =
-        TensorView::dense(nullptr, part == kLse ? DType::kFloat32 : q.dtype,
-                          {1, like.batch, like.rows, part == kLse ? 1 : q.cols});
+    TensorView& tensor = call.*kMembers[part] = TensorView::dense(
+                             nullptr, part == kLse ? DType::kFloat32 : q.dtype,
+                             {1, like.batch, like.rows, part == kLse ? 1 : q.cols});
     tensor.data = memory_.emplace_back(lane.zeros(ceil_div(tensor.span_bytes(), kWord))).get();
   }
   problem_ = problem_of(call);

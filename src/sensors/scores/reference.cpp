@@ -1,5 +1,9 @@
 #include "sensors/scores/reference.h"
 
+#include <bit>
+#include <climits>
+#include <utility>
+
 #include "backend/cpu/scores/passes.h"
 #include "sensors/matmul/tensor_core.h"
 
@@ -66,15 +70,18 @@ uint64_t BlockReference::fingerprint() const {
 
 std::optional<WrongScore> BlockReference::explain(uint64_t observed) const {
   const uint64_t difference = observed - fingerprint();
+  if (difference == 0) return std::nullopt;
   std::optional<WrongScore> found;
-  int64_t count = 0;
+  int fewest = INT_MAX;
   for_each_score([&](int64_t row, int64_t key, uint32_t bits, uint64_t factor) {
     const uint64_t other = bits + difference * inverse_of(factor);
-    if (other > UINT32_MAX) return;
-    ++count;
-    found = {first_query_ + row, key, bits_as<float>(bits), bits_as<float>(static_cast<uint32_t>(other))};
+    const int flipped = std::popcount(other ^ bits);
+    if (other > UINT32_MAX || flipped > fewest) return;
+    found = {first_query_ + row, key, bits_as<float>(bits),
+             bits_as<float>(static_cast<uint32_t>(other))};
+    if (std::exchange(fewest, flipped) == flipped) found.reset();
   });
-  return difference != 0 && count == 1 ? found : std::nullopt;
+  return found;
 }
 
 }  // namespace aegis::scores

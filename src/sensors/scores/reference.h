@@ -28,10 +28,12 @@ class BlockReference {
                  DeviceKind kind);
 
   /// Masked scores are NaN.
-  [[nodiscard]] Matrices view() { return Matrices::dense(scores_.data(), DType::kFloat32, 1, rows_, keys_); }
+  [[nodiscard]] Matrices view() {
+    return Matrices::dense(scores_.data(), DType::kFloat32, 1, rows_, keys_);
+  }
   [[nodiscard]] uint64_t fingerprint() const;
-  /// The score that explains another fingerprint, if exactly one does. A fault in several passes
-  /// for one in one score with a chance of 2^-32 for each score of the block.
+  /// The one wrong score that explains another fingerprint, if there is one. Weights have 32-bit
+  /// factors, so an error in the lowest bits has other explanations, which flip more bits.
   [[nodiscard]] std::optional<WrongScore> explain(uint64_t observed) const;
 
  private:

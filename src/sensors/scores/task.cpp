@@ -31,7 +31,8 @@ Task::Replay FlagTask::start_replay() {
     complete_ = true;
   } catch (const std::exception& error) {
     // What was enqueued may still use the arena, so the task waits for it all the same.
-    services_.session.warnings().warn("a flagged attention call could not be replayed", error.what());
+    services_.session.warnings().warn("a flagged attention call could not be replayed",
+                                      error.what());
   }
   done_->seal(lane.stream);
   return Replay::kStarted;
@@ -46,10 +47,12 @@ Outcome FlagTask::changed_between_passes(const std::string& cause) {
   if (services_.sites.read(site_.id).unrepeatable) return Dismissed{};
   if (ticket.same_memory && ticket.proven) return case_for(verdict_on_difference(), cause);
   services_.sites.change(site_.id, [](SiteMemory::Entry& site) { site.unrepeatable = true; });
-  return case_for(ticket.same_memory || ticket.proven ? Verdict::kSuspect : Verdict::kUnrepeatable,
-                  cause + (ticket.same_memory
-                               ? " This site has never matched, so the program may be writing there."
-                               : " The backward pass was given copies, which the program may have compressed or recomputed."));
+  return case_for(
+      ticket.same_memory || ticket.proven ? Verdict::kSuspect : Verdict::kUnrepeatable,
+      cause + (ticket.same_memory
+                   ? " This site has never matched, so the program may be writing there."
+                   : " The backward pass was given copies, which the program may have compressed "
+                     "or recomputed."));
 }
 
 Case FlagTask::case_for(Verdict verdict, std::string cause) const {
@@ -70,9 +73,11 @@ Case FlagTask::case_for(Verdict verdict, std::string cause) const {
                    {"elements", Json::array()}};
   if (saved_ && verdict != Verdict::kUnrepeatable) {
     Bundle& bundle = found.bundle.emplace();
-    bundle.description = {{"call", {{"scale", problem.rule.scale}, {"causal", problem.rule.right == 0}}}};
+    bundle.description = {
+        {"call", {{"scale", problem.rule.scale}, {"causal", problem.rule.right == 0}}}};
     for (int part = 0; part < attention::kParts; ++part) {
-      if ((*saved_)[part].present()) bundle.tensors.emplace_back(attention::kPartNames[part], (*saved_)[part]);
+      if ((*saved_)[part].present())
+        bundle.tensors.emplace_back(attention::kPartNames[part], (*saved_)[part]);
     }
   }
   describe(found);

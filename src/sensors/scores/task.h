@@ -61,7 +61,9 @@ class FlagTask : public Task {
   virtual void collect(const Lane& /*lane*/, const LoneGroup& /*group*/) {}
 
   /// Null unless the whole replay ran.
-  [[nodiscard]] Probe* finished_probe(bool replayed) { return replayed && complete_ ? &*probe_ : nullptr; }
+  [[nodiscard]] Probe* finished_probe(bool replayed) {
+    return replayed && complete_ ? &*probe_ : nullptr;
+  }
   /// For results that differ from a replay's. Another writer would explain that too.
   [[nodiscard]] Verdict verdict_on_difference() const;
   /// For data that differs between the passes, which the program itself may have changed.
@@ -85,13 +87,9 @@ class FlagTask : public Task {
 };
 
 /// For a block whose fingerprints differ, and for a group with a failed identity.
-std::unique_ptr<Task> make_block_task(Services& services, Backend& backend, const Flag& flag, std::byte* evidence);
-std::unique_ptr<Task> make_group_task(Services& services, Backend& backend, const Flag& flag, std::byte* evidence);
-
-/// JSON has no NaN or infinity.
-inline Json number(double value) {
-  if (is_finite(value)) return value;
-  return std::isnan(value) ? "nan" : value > 0 ? "inf" : "-inf";
-}
+std::unique_ptr<Task> make_block_task(Services& services, Backend& backend, const Flag& flag,
+                                      std::byte* evidence);
+std::unique_ptr<Task> make_group_task(Services& services, Backend& backend, const Flag& flag,
+                                      std::byte* evidence);
 
 }  // namespace aegis::scores

@@ -38,7 +38,8 @@ struct Gradients {
           Floats weights[2];
 #pragma GCC unroll 2
           for (int v = 0; v < 2; ++v) {
-            weights[v] = power_of_two((scaled(load(scores + at + v * kLanes), factor) - lse[v]) * kLog2e);
+            weights[v] =
+                power_of_two((scaled(load(scores + at + v * kLanes), factor) - lse[v]) * kLog2e);
             slopes[r][v] = weights[v] * (load(grad_p + at + v * kLanes) - dots[v]);
           }
           store_adjacent(to.p + at / kPerWord, weights[0], weights[1]);
@@ -88,8 +89,8 @@ class IdentitySums {
     }
   }
 
-  [[gnu::noinline]] void add_queries(const Rows q, const float* grad_q, const Rows out, const Rows grad_out,
-                   const QueryTile& tile) {
+  [[gnu::noinline]] void add_queries(const Rows q, const float* grad_q, const Rows out,
+                                     const Rows grad_out, const QueryTile& tile) {
     const Weights<float> weights = weights_;
     const int width = width_;
     std::optional<scores::QueryRow> rows[kTile];
@@ -126,7 +127,8 @@ class IdentitySums {
     }
   }
 
-  [[gnu::noinline]] void add_keys(const Rows k, const float* grad_k, const Rows v, const float* grad_v) {
+  [[gnu::noinline]] void add_keys(const Rows k, const float* grad_k, const Rows v,
+                                  const float* grad_v) {
     const Weights<float> weights = weights_;
     const int width = width_;
     for (int c = 0; c < width; c += kLanes) {
@@ -139,7 +141,8 @@ class IdentitySums {
         store(values[3], load(grad_v + row * width + c));
 #pragma omp simd simdlen(kLanes)
         for (int i = 0; i < kLanes; ++i)
-          add_key(sums + i, kLanes, weights, values[0][i], values[1][i], values[2][i], values[3][i]);
+          add_key(sums + i, kLanes, weights, values[0][i], values[1][i], values[2][i],
+                  values[3][i]);
       }
       flush(sums, c);
     }
@@ -151,7 +154,8 @@ class IdentitySums {
     for (int i = 0; i < kSums * width_; ++i) total += totals_[i];
     if (is_finite(total)) return;
     for (const Part part : {kQ, kK, kV, kDO, kO, kDQ, kDK, kDV})
-      for_each_position(views[part], [&](Position at) { notes_ |= note_if_bad(part, views[part].value(at)); });
+      for_each_position(views[part],
+                        [&](Position at) { notes_ |= note_if_bad(part, views[part].value(at)); });
   }
 
  private:
@@ -241,9 +245,12 @@ void backward(const Backward& call, int64_t index, float* memory) {
     }
     const Rows results = rows_of(kDQ);
     for (int64_t row = 0; row < queries.count; ++row)
-      finish_row(grad_q + row * width, scale, results, row, call.strike, Target::kDQ, walk.matrix());
+      finish_row(grad_q + row * width, scale, results, row, call.strike, Target::kDQ,
+                 walk.matrix());
     if (!sums) continue;
-    add_to(call.scores[Ledger::slot(problem, group, group.kv_head * heads + head, first / kBlockQueries)], walk.share());
+    add_to(call.scores[Ledger::slot(problem, group, group.kv_head * heads + head,
+                                    first / kBlockQueries)],
+           walk.share());
     sums->add_queries(queries, grad_q, rows_of(kO), rows_of(kDO), known);
   }
 
@@ -255,7 +262,8 @@ void backward(const Backward& call, int64_t index, float* memory) {
       finish_row(grad_k + (first + row) * width, scale, to_k, row, call.strike, Target::kDK, index);
       finish_row(grad_v + (first + row) * width, 1, to_v, row, call.strike, Target::kDV, index);
     }
-    if (sums) sums->add_keys(rows_of(kK), grad_k + first * width, rows_of(kV), grad_v + first * width);
+    if (sums)
+      sums->add_keys(rows_of(kK), grad_k + first * width, rows_of(kV), grad_v + first * width);
   }
   if (sums) sums->note_bad_values(views);
 }

@@ -10,7 +10,8 @@ class OutputCheck {
         tolerance_(static_cast<float>(kTolerance * kCpuArithmetic.unit) * largest_norm(values)) {
     for (int64_t key = 0; key < values.count; ++key) {
       Floats sum{};
-      for (int c = 0; c < width_; c += kLanes) sum = fused(values.read(key, c), load(&kSigns[c]), sum);
+      for (int c = 0; c < width_; c += kLanes)
+        sum = fused(values.read(key, c), load(&kSigns[c]), sum);
       by_key_[key] = sum_of(sum);
     }
     std::fill(by_key_ + values.count, by_key_ + round_up(values.count, kTile), 0.0F);
@@ -160,7 +161,8 @@ void forward(const Forward& call, int64_t index, int64_t share, int64_t shares, 
       finish_row(out + row * width, factor, results, row, call.strike, Strike::Target::kO,
                  walk.matrix());
       if (drawn) check.finish_row(row, out + row * width, factor);
-      lse[row] = scaled(splat(softmax.largest[row]), splat(scale))[0] + std::log(softmax.total[row]);
+      lse[row] =
+          scaled(splat(softmax.largest[row]), splat(scale))[0] + std::log(softmax.total[row]);
     }
   }
   if (drawn) check.report(call.ledger.outputs[index]);

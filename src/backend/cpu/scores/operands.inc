@@ -78,7 +78,8 @@ struct Operand {
       for (int64_t word = 0; word < self.words; word += kLanes) {
         Floats square[kLanes];
 #pragma GCC unroll 16
-        for (int i = 0; i < kLanes; ++i) square[i] = load(self.rows + (row + i) * self.words + word);
+        for (int i = 0; i < kLanes; ++i)
+          square[i] = load(self.rows + (row + i) * self.words + word);
         transpose(square);
 #pragma GCC unroll 16
         for (int i = 0; i < kLanes; ++i) store(self.columns + (word + i) * kTile + row, square[i]);

@@ -29,7 +29,8 @@ constexpr WeightTable kWeights = [] {
   for (int i = 0; i < kTile; ++i) {
     table.of_row[i] = register_weight<Axis::kKey>(i);
     for (int lane = 0; lane < kLaneClasses; ++lane)
-      table.of_column[lane][i % 2][i / 2] = lane_weight<Axis::kKey>(2 * lane) * weight<Axis::kQuery>(i);
+      table.of_column[lane][i % 2][i / 2] =
+          lane_weight<Axis::kKey>(2 * lane) * weight<Axis::kQuery>(i);
   }
   return table;
 }();

@@ -57,7 +57,8 @@ def _choose(
     forms.tag_compiler_caches(q)
     if reason is None:
         return operators.attend(q, k, v, scale, causal, query_starts, key_starts, longest)
-    if operators.needs_gradient(q, k, v):
+    # Where PyTorch's function is routed, it counts the call itself.
+    if operators.needs_gradient(q, k, v) and not forms.is_asked_for():
         operators.current_kernels().count_fallback(reason)
 
     def by_pytorch(*tensors: Tensor) -> Tensor:
