@@ -1,6 +1,9 @@
 // The GPU's tolerance, bound and verdicts, through a model of the tensor core's arithmetic.
 #include "sensors/matmul/tensor_core.h"
 
+#include <algorithm>
+#include <functional>
+
 #include "backend/cpu/matmul/sums.h"
 #include "fixtures.h"
 #include "sensors/matmul/verdict.h"
@@ -108,11 +111,34 @@ INSTANTIATE_TEST_SUITE_P(
                       Setting{TensorCore::ampere(), Route::kWide, 4096, 0.015}));
 
 TEST(ModelledGpuVerdict, APermanentFaultInsideTheBoundIsFoundByTheModel) {
-  ModelledBlock block(TensorCore::hopper(), Route::kFused, 4096);
-  std::vector<float>& accumulators = block.compute();
+  for (const Route route : {Route::kFused, Route::kWide}) {
+    ModelledBlock block(TensorCore::hopper(), route, 4096);
+    std::vector<float>& accumulators = block.compute();
+    EXPECT_EQ(block.verdict(), std::nullopt);
+    accumulators[777] += 0.004F * 64;
+    EXPECT_EQ(block.verdict(), Verdict::kReproducible);
+  }
+}
+
+TEST(ModelledGpuVerdict, ASplitOfKThatOnlyOneRowShowsIsDismissed) {
+  constexpr int64_t kHalf = 2048;
+  ModelledBlock block(TensorCore::hopper(), Route::kWide, 2 * kHalf);
+  // The first element is an outlier whose terms have one sign. Other rows end before the split.
+  block.a().set([&](Position at) {
+    const double value = block.a().matrices().value(at);
+    return at.row == 0 ? 1024 * std::abs(value) : at.col < kHalf ? value : 0;
+  });
+  block.b().set([&](Position at) {
+    const double value = block.b().matrices().value(at);
+    return at.col == 0 ? 1024 * std::abs(value) : value;
+  });
+  const auto half = [&](int64_t first) {
+    return TensorCore::hopper().multiply(
+        block.a().matrices().part({0, 0, first}, 1, kBlock, kHalf),
+        block.b().matrices().part({0, first, 0}, 1, kHalf, kBlock));
+  };
+  std::ranges::transform(half(0), half(kHalf), block.compute().begin(), std::plus{});
   EXPECT_EQ(block.verdict(), std::nullopt);
-  accumulators[777] += 0.004F * 64;
-  EXPECT_EQ(block.verdict(), Verdict::kReproducible);
 }
 
 TEST(ModelledGpuVerdict, TheWorstRoundOffIsDismissed) {

@@ -9,6 +9,8 @@ namespace {
 /// Multiples of the tolerance, and of the largest round-off so far, that make a signal strong.
 constexpr double kStrongScore = 256;
 constexpr double kStrongMargin = 16;
+/// A dismissal leaves the tolerance at least this many times the round-off that was flagged.
+constexpr double kWideningMargin = 1.5;
 constexpr size_t kElementsListed = 8;
 
 Json to_json(const Sum& sum) { return {{"value", sum.value}, {"energy", sum.energy}}; }
@@ -188,7 +190,11 @@ Outcome MatmulTask::conclude(bool replayed) {
   // No tolerance would have kept the exact comparison quiet.
   if (flag_.store_differs) return Dismissed{};
   record_.dismissed(flag_.score);
-  site_.tolerance.dismissed(flag_.ticket.widening);
+  // An output layer's gradients need several doublings, and each would cost a replay.
+  const double excess = std::exp2(std::floor(std::log2(kWideningMargin * flag_.score)));
+  site_.tolerance.dismissed(
+      flag_.ticket.widening *
+      static_cast<float>(is_finite(excess) ? least(excess, double{AdaptiveTolerance::kCap}) : 1));
   return Dismissed{};
 }
 

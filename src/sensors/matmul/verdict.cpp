@@ -116,6 +116,9 @@ BlockMask against_model(const Trail& trail) {
     disagree += error != 0 ? 1 : 0;
     wrong[index_in_block(at)] = error > noticeable;
   });
+  // The vendor's kernel may split K, which sparse rows do not show. The others then differ from the
+  // model by round-off, of which an outlier's may be noticeable.
+  if (!ticket.arithmetic.in_order && disagree != wrong.count()) return {};
   return agree >= kLeastAgreement && 16 * disagree <= agree ? wrong : BlockMask{};
 }
 
