@@ -21,7 +21,7 @@ from rich.table import Table
 from aegis_sdc.settings import Settings
 from benchmarks.overhead import chart
 from benchmarks.overhead.launch import Plan, growth, launch
-from benchmarks.overhead.variant import CONTROL, PEER_FULL, PEER_SAMPLED, UNPROTECTED
+from benchmarks.overhead.variant import CONTROL, PEER_FULL, PEER_SAMPLED, UNPROTECTED, Machine
 from benchmarks.overhead.workloads import WORKLOADS
 
 
@@ -31,6 +31,7 @@ def parse() -> argparse.Namespace:
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cpu", "cuda"])
     add("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS)[:-1])
     add("--budgets", nargs="+", default=[Settings.budget, "full"])
+    add("--fp32", action="store_true", help="for a CPU without AVX-512, where bf16 is slow")
     add("--no-peer", action="store_true", help="leave sdcguard out")
     add("--launches", type=int, default=5, choices=range(2, 101), metavar="N")
     add("--seconds", type=float, default=10, help="of steps, for each variant in each launch")
@@ -72,15 +73,14 @@ def main() -> None:
     ours = [UNPROTECTED, CONTROL, *options.budgets]
     peer = importlib.util.find_spec("sdcguard") is not None and not options.no_peer
     plan = Plan(
-        options.device,
-        options.core,
+        Machine(options.device, options.core, not options.fp32),
         ours + ([PEER_SAMPLED, PEER_FULL] if peer else []),
         options.budgets[0],
         options.warm_up_seconds,
         options.seconds,
     )
     results: dict[str, Any] = {
-        "hardware": torch.cuda.get_device_name() if plan.device == "cuda" else "one CPU core",
+        "hardware": torch.cuda.get_device_name() if options.device == "cuda" else "one CPU core",
         "torch": torch.__version__,
         "plan": dataclasses.asdict(plan) | {"launches": options.launches},
         "workloads": {},

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from benchmarks.overhead.variant import PEER_FULL, PEER_SAMPLED, UNPROTECTED, Step, Variant
+from benchmarks.overhead.variant import PEER_FULL, PEER_SAMPLED, UNPROTECTED, Machine, Step, Variant
 
 #: Steps that are short are taken several at a time, to fill this many seconds.
 ROUND_SECONDS = 0.2
@@ -15,8 +15,7 @@ FIRST_STEPS = 3
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    device: str
-    core: int
+    machine: Machine
     #: The unprotected one comes first.
     variants: Sequence[str]
     #: The budget whose coverage the peer is given.
@@ -29,9 +28,7 @@ class Plan:
 def started(plan: Plan, workload: str) -> Iterator[dict[str, Variant]]:
     with contextlib.ExitStack() as stack:
         yield {
-            name: stack.enter_context(
-                contextlib.closing(Variant(name, workload, plan.device, plan.core))
-            )
+            name: stack.enter_context(contextlib.closing(Variant(name, workload, plan.machine)))
             for name in plan.variants
         }
 
@@ -44,7 +41,7 @@ def take_round(
     names = list(variants)
     names = names[turn % len(names) :] + names[: turn % len(names)]
     results = {}
-    for group in [names] if plan.device == "cpu" else [[name] for name in names]:
+    for group in [names] if plan.machine.device == "cpu" else [[name] for name in names]:
         for name in group:
             variants[name].begin(steps, peer_checks=peer_checks)
         results |= {name: variants[name].result() for name in group}
@@ -55,7 +52,9 @@ def take_round(
 def _require_unchanged(plan: Plan, results: dict[str, Step], *, first: bool) -> None:
     losses = {name: step.loss for name, step in results.items() if step.report}
     # A GPU's atomic additions make even unprotected runs differ from the second step on.
-    if (plan.device == "cpu" or first) and set(losses.values()) != {results[UNPROTECTED].loss}:
+    if (plan.machine.device == "cpu" or first) and set(losses.values()) != {
+        results[UNPROTECTED].loss
+    }:
         raise SystemExit(f"checking changed the loss from {results[UNPROTECTED].loss}: {losses}")
     if findings := [f for step in results.values() if step.report for f in step.report["findings"]]:
         raise SystemExit(f"healthy training had a finding: {findings[0]['message']}")

@@ -30,14 +30,22 @@ class Step:
     report: dict[str, Any] | None
 
 
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    device: str
+    #: For a run on the CPU.
+    core: int
+    bf16: bool
+
+
 class Variant:
     """Any name that is not one of the four above is a budget."""
 
-    def __init__(self, name: str, workload: str, device: str, core: int) -> None:
+    def __init__(self, name: str, workload: str, machine: Machine) -> None:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload([__name__, "transformers.modeling_utils", "torch._dynamo"])
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(name, workload, device, core, theirs))
+        self._process = context.Process(target=_serve, args=(name, workload, machine, theirs))
         self._process.start()
         theirs.close()
 
@@ -67,11 +75,12 @@ def _peak_bytes(device: str) -> int:
     return torch.cuda.max_memory_reserved()
 
 
-def _serve(name: str, workload: str, device: str, core: int, pipe: Connection) -> None:
+def _serve(name: str, workload: str, machine: Machine, pipe: Connection) -> None:
+    device = machine.device
     torch.set_num_threads(1)
     if device == "cpu":
-        os.sched_setaffinity(0, {core})
-    training = Training(workload, device)
+        os.sched_setaffinity(0, {machine.core})
+    training = Training(workload, device, machine.bf16)
     guard = peer = None
     with tempfile.TemporaryDirectory() as out:
         started = _now(device)

@@ -62,15 +62,16 @@ def _model(family: str, size: Size) -> Any:
 
 
 class Training:
-    def __init__(self, name: str, device: str) -> None:
+    def __init__(self, name: str, device: str, bf16: bool = True) -> None:
         workload = WORKLOADS[name]
         self._size: Size = getattr(workload, device)
         self._device = device
+        self._bf16 = bf16
         torch.manual_seed(0)
         with torch.device(device):
             self.model = _model(workload.family, self._size).train()
         # Grouped matmuls have no autocast, and six copies must fit one GPU.
-        if device == "cuda" or workload.family == "mixtral":
+        if bf16 and (device == "cuda" or workload.family == "mixtral"):
             self.model.bfloat16()
         if workload.recompute:
             self.model.gradient_checkpointing_enable()
@@ -79,7 +80,7 @@ class Training:
     def step(self, around: Callable[[], AbstractContextManager[Any]] = nullcontext) -> torch.Tensor:
         text = torch.randint(VOCABULARY, (1, self._size.tokens), device=self._device)
         with around():
-            with torch.autocast(self._device, torch.bfloat16):
+            with torch.autocast(self._device, torch.bfloat16, self._bf16):
                 loss: torch.Tensor = self.model(text, labels=text).loss
             loss.backward()
         self._optimizer.step()
