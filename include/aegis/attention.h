@@ -68,6 +68,9 @@ class AEGIS_API AttentionSensor {
   void after_forward(const char* op, const TensorView& out);
   /// Counts the call, and checks it if it is sampled.
   void after_backward(const Attention& call, Where where = {0, Pass::kBackward});
+  /// Whether nothing is checked in this step, which spares a caller for whom it is slow to describe
+  /// a call. Such a backward pass is counted with the mean work of those that were described.
+  [[nodiscard]] bool rests(Device device, Pass pass);
   /// Counts a backward pass that cannot be described as an `Attention`.
   void count_unchecked(std::string_view reason);
 

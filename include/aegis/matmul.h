@@ -74,7 +74,7 @@ class AEGIS_API MatmulSensor {
   [[nodiscard]] MatmulCheck begin(const Matmul& call, Where where = {});
 
   /// If nothing is checked in this step, counts the call and returns true. That spares a caller
-  /// for whom it is slow to find a call's `Where`.
+  /// for whom it is slow to find a call's `Where`. Never calls the program back.
   [[nodiscard]] bool rests(const Matmul& call);
 
   /// Counts a matmul that cannot be described as a `Matmul`.

@@ -99,6 +99,11 @@ class AttentionHook {
     call_library([&] { sensor_.after_backward(*call, {layer, Pass::kBackward}); });
   }
 
+  bool rests(nb::handle tensor, bool backward) {
+    const auto view = view_of(tensor);
+    return view && sensor_.rests(view->device, backward ? Pass::kBackward : Pass::kForward);
+  }
+
   void count_unchecked(std::string_view reason) {
     call_library([&] { sensor_.count_unchecked(reason); });
   }
@@ -123,6 +128,7 @@ void bind_attention(nb::module_& parent) {
       .def(nb::init<Guard&, nb::handle>())
       .def("after_forward", &AttentionHook::after_forward)
       .def("after_backward", &AttentionHook::after_backward)
+      .def("rests", &AttentionHook::rests)
       .def("count_unchecked", &AttentionHook::count_unchecked);
   module.def("lend_kernel", [](Bench& bench, const nb::object& kernel) {
     bench.attention = [kernel](const Attention& call) {

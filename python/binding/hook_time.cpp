@@ -25,14 +25,16 @@ struct Timed {
     const Timed& timed = *nb::inst_ptr<Timed>(self);
     if (timed.owner == Owner::kHook) HookTime::add(crossing_seconds);
     const HookTime time(timed.owner);
-    return PyObject_Call(timed.function.ptr(), args, kwargs);
+    // The function may be replaced while it runs.
+    const nb::object function = timed.function;
+    return PyObject_Call(function.ptr(), args, kwargs);
   }
 };
 
 void bind_hook_time(nb::module_& parent) {
   nb::module_ module = parent.def_submodule("hook_time");
   static PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(Timed::call)}, {0, nullptr}};
-  const nb::class_<Timed> timed(module, "Timed", nb::type_slots(slots));
+  nb::class_<Timed>(module, "Timed", nb::type_slots(slots)).def_rw("function", &Timed::function);
   module.def("as_hook",
              [](nb::object function) { return Timed{std::move(function), Owner::kHook}; });
   module.def("as_program",

@@ -79,6 +79,19 @@ bool Session::enter(Pass pass) {
   return true;
 }
 
+bool Session::rests(Device device) {
+  // Finding an operation's site is also what stops a program that has no steps.
+  if (!governor_.resting() || injector_.active() || closed_ || must_stop()) return false;
+  if (device.kind == DeviceKind::kCpu) return true;
+  try {
+    Backend* backend = devices_.get(device);
+    return backend != nullptr && !backend->capturing(host_->stream(device));
+  } catch (const std::exception&) {
+    // The sensor meets the same failure, and reports it.
+    return false;
+  }
+}
+
 void Session::note_thread() {
   const std::thread::id self = std::this_thread::get_id();
   std::thread::id first = first_thread_.load(std::memory_order_relaxed);

@@ -59,6 +59,9 @@ class Session {
   /// A sensor calls this before each operation, and leaves it alone if the session is closed.
   [[nodiscard]] bool enter(Pass pass);
 
+  /// Whether an operation that starts now needs only to be counted. Never calls the program back.
+  [[nodiscard]] bool rests(Device device);
+
   /// The program's settings on this thread, together with the back end's.
   Mode mode(Backend& backend);
 

@@ -11,19 +11,21 @@ class Form:
 class Hook:
     def __init__(
         self,
+        session: object,
         guard: Guard,
         own_kernel: Callable[..., None],
         new_output: Callable[..., torch.Tensor | None],
         /,
     ) -> None: ...
-    def dispatch(
+    def count_unchecked(self, reason: str, /) -> None: ...
+
+class Kernel:
+    def __init__(
         self,
         form: Form,
-        locate: Callable[[], tuple[int, int]],
+        runtime: dict[str, Any],
+        current_hook: Callable[[], Hook | None],
         original: Callable[..., Any],
-        keyset: object,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
         /,
-    ) -> Any: ...
-    def count_unchecked(self, reason: str, /) -> None: ...
+    ) -> None: ...
+    def __call__(self, keyset: object, *args: Any, **kwargs: Any) -> Any: ...

@@ -16,16 +16,17 @@ Function = TypeVar("Function", bound=Kernel)
 #: A registration ends when its library is freed. Hooks stay for good, since removing one may race
 #: with a call of it.
 _libraries: list[torch.library.Library] = []
-#: Our outermost kernel for each operator and back end. The next one calls it directly, which saves
-#: a second trip through the dispatcher.
-_kernels: dict[tuple[str, str], Kernel] = {}
+#: What the dispatcher calls for each operator and back end. Its function may change at any time.
+_slots: dict[tuple[str, str], hook_time.Timed] = {}
 
 
 def hidden_from_compiler(function: Function) -> Function:
     """Keep Dynamo out of the function and all that it calls, at no cost per call."""
+    if (code := getattr(function, "__code__", None)) is None:
+        return function
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
     return function
 
 
@@ -33,26 +34,22 @@ def intercept(operator: str, wrap: Callable[[Kernel], Kernel]) -> None:
     """Replace the operator's kernel on each back end that has one by `wrap(kernel)`.
 
     Both take the dispatch key set and then the operator's arguments. A later call for the same
-    operator wraps the earlier one's kernel.
+    operator wraps the earlier one's kernel, and is safe while other threads compute.
     """
     namespace, _, name = operator.partition("::")
     packet, _, overload = name.partition(".")
     if not hasattr(getattr(getattr(torch.ops, namespace), packet, None), overload or "default"):
         return
-    library = torch.library.Library(namespace, "IMPL")
-    _libraries.append(library)
     for key in ("CPU", "CUDA"):
-        if not torch._C._dispatch_has_kernel_for_dispatch_key(operator, key):
-            continue
-        inner = _kernels.get((operator, key)) or hook_time.as_program(
-            torch.library.get_kernel(operator, key).call_boxed
-        )
-        kernel = _kernels[operator, key] = hidden_from_compiler(wrap(inner))
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            library.impl(
-                name, hook_time.as_hook(kernel), key, with_keyset=True, allow_override=True
-            )
+        if slot := _slots.get((operator, key)):
+            slot.function = hidden_from_compiler(wrap(slot.function))
+        elif torch._C._dispatch_has_kernel_for_dispatch_key(operator, key):
+            own = hook_time.as_program(torch.library.get_kernel(operator, key).call_boxed)
+            slot = _slots[operator, key] = hook_time.as_hook(hidden_from_compiler(wrap(own)))
+            _libraries.append(library := torch.library.Library(namespace, "IMPL"))
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+                library.impl(name, slot, key, with_keyset=True, allow_override=True)
 
 
 def observe(operator: str, wrap: Callable[[Kernel], Kernel]) -> None:

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from aegis_sdc.pytorch.interception import hidden_from_compiler
+
 _C: Any = torch._C
 _FRACTION_BITS = {"tf32": 10, "bf16": 7}
 #: Only later versions of PyTorch can change these while running.
@@ -14,6 +16,7 @@ _WORKSPACE_SIZES = [
 ]
 
 
+@hidden_from_compiler
 def read_mode(on_gpu: bool) -> tuple[int, int, bool, bool]:
     """Return the members of the library's `Mode`."""
     precision = _C._get_fp32_precision_getter("cuda" if on_gpu else "mkldnn", "matmul")

@@ -16,7 +16,7 @@ from aegis_sdc import _native, job, seats
 from aegis_sdc.guard import WrongResult
 from aegis_sdc.pytorch import bubbles, compiled, runtime, savers, sensors, steps
 from aegis_sdc.pytorch.checkpoints import Checkpoints
-from aegis_sdc.pytorch.interception import timing_the_crossing
+from aegis_sdc.pytorch.interception import hidden_from_compiler, timing_the_crossing
 from aegis_sdc.pytorch.layers import FORWARD, Layers
 from aegis_sdc.pytorch.mode import read_mode
 from aegis_sdc.settings import Settings
@@ -43,6 +43,7 @@ class Session:
             name: module.attach(self) for name, module in sensors.modules().items()
         }
 
+    @hidden_from_compiler
     def locate(self) -> tuple[int, int]:
         """Where the running operator belongs. A program without steps is stopped from here."""
         where = self.layers.locate()

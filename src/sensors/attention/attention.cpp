@@ -41,6 +41,8 @@ class AttentionChecker final : public Sensor {
       return nullptr;
     }
     const double work = flops_of(problem_of(call));
+    described_work_ += work;
+    ++described_calls_;
     if (!session_.governor().admit(site, session_.step(), work)) return "not sampled";
     Backend* backend = session_.devices().get(device);
     if (backend == nullptr) return "device not supported";
@@ -69,6 +71,10 @@ class AttentionChecker final : public Sensor {
     graphs_.tally();
     return std::make_unique<GroupTask>(session_, backend, own_, foreign_, delivery.body<Flag>(),
                                        delivery.evidence);
+  }
+
+  [[nodiscard]] double mean_work() const {
+    return described_work_ / static_cast<double>(std::max<int64_t>(described_calls_, 1));
   }
 
   void idle() override { graphs_.idle(); }
@@ -117,6 +123,8 @@ class AttentionChecker final : public Sensor {
   GraphChecks graphs_{session_, SensorId::kAttention};
   AttentionKernel own_;
   ForeignSites foreign_;
+  std::atomic<double> described_work_ = 0;
+  std::atomic<int64_t> described_calls_ = 0;
   std::mutex mutex_;
   std::array<std::unique_ptr<Kernels>, Devices::kSlots> kernels_;
 };
@@ -147,6 +155,14 @@ void AttentionSensor::after_backward(const Attention& call, Where where) {
   }
   if (reason != nullptr)
     session_->coverage().unchecked(SensorId::kAttention, reason, flops_of(problem_of(call)));
+}
+
+bool AttentionSensor::rests(Device device, Pass pass) {
+  const double work = checker_->mean_work();
+  if (work == 0 || !session_->rests(device)) return false;
+  if (pass == Pass::kBackward)
+    session_->coverage().unchecked(SensorId::kAttention, "not sampled", work);
+  return true;
 }
 
 void AttentionSensor::count_unchecked(std::string_view reason) {

@@ -13,15 +13,6 @@ MatmulDevice* MatmulChecker::capturing_device(Device device) {
   return found->executor.backend().capturing(found->executor.stream()) ? found : nullptr;
 }
 
-bool MatmulChecker::is_captured(const Matmul& call) {
-  try {
-    return capturing_device(call.a.device) != nullptr;
-  } catch (const std::exception&) {
-    // Planning meets the same failure, and reports it.
-    return true;
-  }
-}
-
 std::unique_ptr<MatmulPlan> MatmulChecker::plan_capture(const Matmul& call, Site& site,
                                                         MatmulDevice& device) {
   Executor& executor = device.executor;

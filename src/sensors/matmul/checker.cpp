@@ -81,9 +81,8 @@ std::unique_ptr<MatmulPlan> MatmulChecker::plan(Matmul call, Where where) {
 }
 
 bool MatmulChecker::rests(const Matmul& call) {
-  if (!session_.governor().resting() || session_.injector().active()) return false;
-  if (is_captured(call)) return false;
-  if (session_.enter(Pass::kBackward)) skip(call, "not sampled");
+  if (!session_.rests(call.a.device)) return false;
+  skip(call, "not sampled");
   return true;
 }
 

@@ -7,7 +7,7 @@ import torch
 
 from aegis_sdc._native import matmul as native
 from aegis_sdc.pytorch import runtime
-from aegis_sdc.pytorch.interception import Kernel, intercept
+from aegis_sdc.pytorch.interception import Kernel, hidden_from_compiler, intercept
 from aegis_sdc.pytorch.session import Session
 
 _NAMED_TENSORS = hasattr(torch.Tensor, "has_names")
@@ -24,6 +24,7 @@ _ONLY_COUNTED = tuple(
 )
 
 
+@hidden_from_compiler
 def own_kernel(
     a: torch.Tensor,
     b: torch.Tensor,
@@ -46,25 +47,23 @@ def own_kernel(
             )
 
 
-def new_output(args: tuple[torch.Tensor, ...], empty: torch.Tensor | None) -> torch.Tensor | None:
-    """The tensor that PyTorch would have returned, or None if only PyTorch can make it."""
+@hidden_from_compiler
+def new_output(args: tuple[Any, ...], empty: torch.Tensor | None) -> torch.Tensor | None:
+    """The tensor that PyTorch would have returned, or None if only PyTorch can make it.
+
+    The arguments begin with the dispatch key set.
+    """
     with torch._C.DisableTorchFunction():
-        if _NAMED_TENSORS and any(tensor.has_names() for tensor in args):  # type: ignore[attr-defined]
+        if _NAMED_TENSORS and any(tensor.has_names() for tensor in args[1:]):
             return None
         a, b = args[-2:]
         shape = (*a.shape[:-1], b.shape[-1])
         return a.new_empty(shape) if empty is None else empty.resize_(shape)
 
 
-def _checking(form: native.Form, original: Kernel) -> Kernel:
-    def kernel(keyset: object, *args: Any, **kwargs: Any) -> Any:
-        if (session := runtime.current()) is None:
-            return original(keyset, *args, **kwargs)
-        return session.sensors["matmul"].dispatch(
-            form, session.locate, original, keyset, args, kwargs
-        )
-
-    return kernel
+@hidden_from_compiler
+def _current_hook() -> native.Hook | None:
+    return None if (session := runtime.current()) is None else session.sensors["matmul"]
 
 
 def _counting(reason: str, original: Kernel) -> Kernel:
@@ -77,7 +76,7 @@ def _counting(reason: str, original: Kernel) -> Kernel:
 
 
 def attach(session: Session) -> native.Hook:
-    return native.Hook(session.native, own_kernel, new_output)
+    return native.Hook(session, session.native, own_kernel, new_output)
 
 
 def install() -> None:
@@ -86,7 +85,9 @@ def install() -> None:
             operator = f"aten::{name}{suffix}"
             rank = 3 if name.startswith("b") else 2
             form = native.Form(operator.removesuffix(".out"), rank, "add" in name, suffix == "_")
-            intercept(operator, functools.partial(_checking, form))
+            intercept(
+                operator, functools.partial(native.Kernel, form, vars(runtime), _current_hook)
+            )
     for name in _ONLY_COUNTED:
         reason = f"aten::{name.removesuffix('.out')} is not supported"
         intercept(f"aten::{name}", functools.partial(_counting, reason))

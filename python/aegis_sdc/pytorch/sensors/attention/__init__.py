@@ -56,21 +56,25 @@ class Sensor:
 
 
 def _watching(family: Family, name: str, after: Callable[..., None], original: Kernel) -> Kernel:
+    backward = name == family.backward
+
     def kernel(keyset: object, *args: Any, **kwargs: Any) -> Any:
         if native.inside() or (session := runtime.current()) is None:
             return original(keyset, *args, **kwargs)
+        sensor = session.sensors["attention"]
+        if args and isinstance(args[0], torch.Tensor) and sensor.hook.rests(args[0], backward):
+            return native.run_inside(original, keyset, args, kwargs)
         layer, _ = session.locate()
         result = native.run_inside(original, keyset, args, kwargs)
-        sensor = session.sensors["attention"]
         try:
             with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
                 call = operator(name).read(args, kwargs, result)
                 if not isinstance(call, str):
                     after(sensor, family, *call, layer)
-                elif name == family.backward:
+                elif backward:
                     sensor.hook.count_unchecked(f"{call} is not supported")
         except _MISFITS:
-            if name == family.backward:
+            if backward:
                 sensor.hook.count_unchecked("unsupported form")
         return result
 

@@ -11,7 +11,13 @@ from aegis_sdc.pytorch import runtime
 from aegis_sdc.pytorch.interception import Kernel, intercept, observe
 from aegis_sdc.pytorch.patching import wrap_on_import
 from aegis_sdc.pytorch.sensors.recompute import influences
-from aegis_sdc.pytorch.sensors.recompute.passes import Pass, Shield, running
+from aegis_sdc.pytorch.sensors.recompute.passes import (
+    Pass,
+    Shield,
+    before_first_pass,
+    prepare,
+    running,
+)
 from aegis_sdc.pytorch.sensors.recompute.tensors import tensors_in, view_of
 
 _C: Any = torch._C
@@ -129,15 +135,20 @@ def _noting_checkpoints(call: Kernel) -> Kernel:
     def noting(*args: Any, **kwargs: Any) -> Any:
         global _compiled_checkpoints
         _compiled_checkpoints = True
+        prepare()
         return call(*args, **kwargs)
 
     return noting
 
 
-def install() -> None:
+def _pair_matmuls() -> None:
     for name in _REPEATABLE:
         for suffix in ("", ".out"):
             intercept(f"aten::{name}{suffix}", functools.partial(_pairing, f"aten::{name}", True))
+
+
+def install() -> None:
+    before_first_pass.append(_pair_matmuls)
     for name in _UNORDERED:
         for operator in _overloads(name):
             observe(operator, functools.partial(_pairing, f"aten::{name}", False))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any
 
@@ -27,6 +27,15 @@ class _Running(threading.local):
 
 
 running = _Running()
+#: Hooks that a program without checkpoints should not pay for.
+before_first_pass: list[Callable[[], None]] = []
+_preparing = threading.Lock()
+
+
+def prepare() -> None:
+    with _preparing:
+        while before_first_pass:
+            before_first_pass.pop()()
 
 
 class Shield:
@@ -169,6 +178,7 @@ class Pass:
                 (name, generator, influences.generator_state(generator))
                 for name, generator in shared.items()
             ]
+        prepare()
         running.passes = (*running.passes, self)
 
     def activation(self, number: int, name: str, tensor: torch.Tensor) -> bool:
