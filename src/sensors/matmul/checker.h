@@ -71,7 +71,6 @@ class MatmulChecker final : public Sensor {
 
   /// These are in captured.cpp. The first is null unless the call is being captured.
   MatmulDevice* capturing_device(Device device);
-  /// The same question, which never throws.
   std::unique_ptr<MatmulPlan> plan_capture(const Matmul& call, Site& site, MatmulDevice& device);
   /// Captures the check, and what computes the output unless the program's kernel does.
   void capture(MatmulPlan& plan);
