@@ -57,12 +57,13 @@ def _choose(
     forms.tag_compiler_caches(q)
     if reason is None:
         return operators.attend(q, k, v, scale, causal, query_starts, key_starts, longest)
-    if operators.needs_gradient(q, k, v):
+    # Where PyTorch's function is routed, it counts the call itself.
+    if operators.needs_gradient(q, k, v) and not forms.is_asked_for():
         operators.current_kernels().count_fallback(reason)
 
-    def by_pytorch(*tensors: Tensor) -> Tensor:
+    def by_pytorch(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         attention = torch.nn.functional.scaled_dot_product_attention
-        return attention(*tensors, is_causal=causal, scale=scale, enable_gqa=True)
+        return attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)
 
     if query_starts is None or key_starts is None:
         return by_pytorch(q, k, v)
