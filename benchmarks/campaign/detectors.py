@@ -68,16 +68,21 @@ class SdcGuard:
 
 @dataclasses.dataclass
 class BlockChecksum:
-    """Ours. The library flags above a `threshold` of 1."""
+    """Ours, with the library's tolerance or, like the baselines, a `tuned` one."""
 
     unit: round_off.Unit
-    threshold: float = 0
+    tuned: bool = False
     worst_healthy: float = 0
+
+    @property
+    def threshold(self) -> float:
+        if self.tuned:
+            return self.worst_healthy
+        return round_off.widening_after(self.worst_healthy) if self.worst_healthy > 1 else 1
 
     def learn(self, product: Product, accumulator: torch.Tensor) -> None:
         scores = round_off.scores(self.unit, product.a.cpu(), product.b.cpu(), accumulator.cpu(), 0)
         self.worst_healthy = max(self.worst_healthy, *scores)
-        self.threshold = max(self.threshold, self.worst_healthy)
 
     def flags(self, place: Place, size: float) -> bool:
         return self.flags_block(place, place.spoilt(size))
@@ -87,10 +92,11 @@ class BlockChecksum:
         return round_off.scores(self.unit, place.a, place.b, block, draw)[0] > self.threshold
 
 
-def baselines() -> dict[str, Detector]:
+def baselines(columns: bool) -> dict[str, Detector]:
     detectors: dict[str, Detector] = {
-        f"{name}, {precision}": PlainSums(dtype, columns)
+        f"{name}, {precision}": PlainSums(dtype, both)
         for precision, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16))
-        for name, columns in (("row", False), ("row and column", True))
+        for name, both in (("row", False), ("row and column", True))
+        if columns or not both
     }
     return detectors | ({"sdcguard": SdcGuard()} if importlib.util.find_spec("sdcguard") else {})

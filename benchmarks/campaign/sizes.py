@@ -10,6 +10,7 @@ import torch
 from aegis_sdc._native import round_off
 
 from .detectors import BlockChecksum, Detector, baselines
+from .models import MODELS
 from .operators import BLOCK
 from .products import Place, Product, accumulate, capture, draw_places, unit_for
 from .training import (
@@ -99,13 +100,17 @@ def _patterns(checksum: BlockChecksum, places: list[Place], draw: random.Random)
 
 def measure(products: list[Product], plan: Plan, draw: random.Random) -> Row:
     """`products` are one operator on several batches. The faults go into the last."""
-    if plan.modelled and products[0].part != "wgrad":
-        products = [dataclasses.replace(each, a=each.a[:BLOCK]) for each in products]
+    if plan.modelled:
+        # The model is slow, so it gets one band of blocks.
+        first = BLOCK * draw.randrange(max(len(products[0].a) // BLOCK, 1))
+        products = [dataclasses.replace(each, a=each.a[first : first + BLOCK]) for each in products]
     device, depth = products[0].a.device, products[0].a.shape[1]
     unit = unit_for(device, plan.modelled)
     target = _DEEP_TARGET if unit == round_off.Unit.HOPPER and depth > _DEEP else _TARGET
-    shipped = BlockChecksum(unit, threshold=1)
-    detectors = {OURS: shipped, OURS_TUNED: BlockChecksum(unit)} | baselines()
+    shipped = BlockChecksum(unit)
+    detectors = {OURS: shipped, OURS_TUNED: BlockChecksum(unit, tuned=True)} | baselines(
+        columns=not plan.modelled
+    )
     for product in products:
         accumulator = accumulate(product, plan.modelled)
         for detector in detectors.values():
@@ -130,6 +135,8 @@ def run(recipe: Recipe, device: str, plan: Plan, progress: Progress) -> list[Row
     training = Training(dataclasses.replace(recipe, haste=0.05), device)
     for _ in range(plan.steps_before):
         training.step()
+    if plan.modelled:
+        training.sequences = MODELS[recipe.model].batch[1]
     operators = capture(training, plan.batches, plan.per_shape)
     del training
     model, draw = recipe.model, random.Random(recipe.seed)

@@ -62,6 +62,7 @@ class Recipe:
 class Training:
     def __init__(self, recipe: Recipe, device: str) -> None:
         self.recipe, self.device = recipe, torch.device(device)
+        self.sequences = MODELS[recipe.model].batch[self.device.type != "cpu"]
         weights, self._autocast = PRECISIONS[recipe.precision]
         torch.manual_seed(recipe.seed)
         torch.backends.cuda.matmul.allow_tf32 = recipe.precision == "tf32"
@@ -100,8 +101,7 @@ class Training:
 
     def differentiate(self) -> torch.Tensor:
         model, text = MODELS[self.recipe.model], text_for(self.recipe.model)
-        sequences = model.batch[self.device.type != "cpu"]
-        starts = torch.randint(len(text) - model.tokens, (sequences, 1))
+        starts = torch.randint(len(text) - model.tokens, (self.sequences, 1))
         batch = text[starts + torch.arange(model.tokens)].to(self.device)
         with torch.autocast(self.device.type, self._autocast, enabled=self._autocast is not None):
             loss: torch.Tensor = self.forward(batch, labels=batch, use_cache=False).loss

@@ -22,4 +22,7 @@ AEGIS_API std::vector<double> block_scores(MatrixUnit unit, const TensorView& a,
                                            const TensorView& b, const TensorView& accumulator,
                                            uint32_t draw);
 
+/// The factor by which a site's tolerance grows once a flag with this score proves to be round-off.
+AEGIS_API float widening_after(double score);
+
 }  // namespace aegis

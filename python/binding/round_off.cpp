@@ -24,6 +24,7 @@ void bind_round_off(nb::module_& parent) {
   module.def("accumulate_as_hopper", [](nb::handle a, nb::handle b, nb::handle wide) {
     accumulate_as_hopper(view(a), view(b), view(wide));
   });
+  module.def("widening_after", widening_after);
   module.def("scores",
              [](MatrixUnit unit, nb::handle a, nb::handle b, nb::handle wide, uint32_t draw) {
                return block_scores(unit, view(a), view(b), view(wide), draw);

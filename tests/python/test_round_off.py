@@ -92,3 +92,10 @@ def test_accumulators_of_the_wrong_form_are_refused(accumulator):
     a = torch.ones(32, 32).bfloat16()
     with pytest.raises(ValueError, match="contiguous fp32 matrix"):
         round_off.accumulate_as_hopper(a, a, accumulator)
+
+
+@pytest.mark.parametrize(
+    ("score", "factor"), [(1.01, 2), (1.4, 4), (2.7, 8), (1e30, 16), (float("inf"), 2)]
+)
+def test_a_dismissal_widens_with_a_margin_and_up_to_the_cap(score, factor):
+    assert round_off.widening_after(score) == factor

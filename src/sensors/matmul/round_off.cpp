@@ -1,9 +1,11 @@
 #include "aegis/round_off.h"
 
 #include <algorithm>
+#include <bit>
 #include <stdexcept>
 
 #include "backend/cpu/matmul/sums.h"
+#include "core/sites.h"
 #include "sensors/matmul/call.h"
 #include "sensors/matmul/tensor_core.h"
 
@@ -55,6 +57,14 @@ std::vector<double> block_scores(MatrixUnit unit, const TensorView& a, const Ten
     result.push_back(score(sums, ticket.tolerance));
   }
   return result;
+}
+
+float widening_after(double score) {
+  // An output layer's gradients need several doublings, and each by itself would cost a replay.
+  constexpr double kLeastMargin = 1.5;
+  if (!is_finite(score)) return 2;
+  const double needed = std::clamp<double>(kLeastMargin * score, 2, AdaptiveTolerance::kCap);
+  return static_cast<float>(std::bit_ceil(static_cast<unsigned>(std::ceil(needed))));
 }
 
 }  // namespace aegis

@@ -1,5 +1,6 @@
 #include "sensors/matmul/task.h"
 
+#include "aegis/round_off.h"
 #include "core/json_number.h"
 #include "sensors/matmul/call.h"
 
@@ -9,8 +10,6 @@ namespace {
 /// Multiples of the tolerance, and of the largest round-off so far, that make a signal strong.
 constexpr double kStrongScore = 256;
 constexpr double kStrongMargin = 16;
-/// A dismissal leaves the tolerance at least this many times the round-off that was flagged.
-constexpr double kWideningMargin = 1.5;
 constexpr size_t kElementsListed = 8;
 
 Json to_json(const Sum& sum) { return {{"value", sum.value}, {"energy", sum.energy}}; }
@@ -190,11 +189,8 @@ Outcome MatmulTask::conclude(bool replayed) {
   // No tolerance would have kept the exact comparison quiet.
   if (flag_.store_differs) return Dismissed{};
   record_.dismissed(flag_.score);
-  // An output layer's gradients need several doublings, and each would cost a replay.
-  const double excess = std::exp2(std::floor(std::log2(kWideningMargin * flag_.score)));
-  site_.tolerance.dismissed(
-      flag_.ticket.widening *
-      static_cast<float>(is_finite(excess) ? least(excess, double{AdaptiveTolerance::kCap}) : 1));
+  // The site doubles the widening that it is told of.
+  site_.tolerance.dismissed(flag_.ticket.widening * widening_after(flag_.score) / 2);
   return Dismissed{};
 }
 
