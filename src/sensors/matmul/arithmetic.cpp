@@ -13,6 +13,8 @@ constexpr double kDeviations = 9;
 constexpr double kRoundingNoise = 0.43;
 /// The variance that the checksum's own additions contribute, in squared units of rounding.
 constexpr double kOwnVariance = 25;
+/// Short sums have sensitivity to spare, and long tails: a few terms decide their scale.
+constexpr double kLeastNoise = 8;
 /// The length of the sums that a CPU's BLAS keeps in one accumulator, fitted to real operands.
 constexpr double kLongestBlock = 768;
 /// Results of fp64 whose squares would underflow are not told from zero.
@@ -50,7 +52,7 @@ Tolerance tolerance_for(const Matmul& call, Route route, const Arithmetic& arith
   tolerance.alpha = call.alpha;
   tolerance.beta = has_addend(call) ? call.beta : 0;
 
-  double noise = accumulator.unit * accumulation_noise(arithmetic, depth);
+  double noise = accumulator.unit * std::max(accumulation_noise(arithmetic, depth), kLeastNoise);
   if (arithmetic.fraction_bits < 23 && arithmetic.rounding.dropped_bits == 0) {
     noise += std::ldexp(0.5, -arithmetic.fraction_bits);
   }
