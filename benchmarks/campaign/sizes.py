@@ -63,6 +63,8 @@ def _repeated(rows: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 def _confirmed(places: list[Place], size: float, device: torch.device) -> Row:
     """Multiplies one place's block in each step, with a drill's fault in it."""
+    if not places:
+        return {"verified": 0, "confirmed": 0, "false_alarms": 0}
     spec = f"site=matmul,rate=1,step=1,value=add:{size}"
     with guarded(budget="full", inject=spec) as guard:
         # The healthy first step tries the routes.
@@ -81,7 +83,7 @@ def _confirmed(places: list[Place], size: float, device: torch.device) -> Row:
 
 
 def _patterns(checksum: BlockChecksum, places: list[Place], draw: random.Random) -> Row:
-    """How many are flagged of the faults that a plain sum cannot see."""
+    """How many are missed of the faults that a plain sum cannot see."""
     pairs = swaps = 0
     for place in places:
         row = place.inside[0]
@@ -91,10 +93,10 @@ def _patterns(checksum: BlockChecksum, places: list[Place], draw: random.Random)
         )
         pair = place.spoilt(1)
         pair[row, other_col] -= place.unit
-        pairs += checksum.flags_block(place, pair)
+        pairs += not checksum.flags_block(place, pair)
         swapped = place.block.clone()
         swapped[[row, other_row]] = place.block[[other_row, row]]
-        swaps += checksum.flags_block(place, swapped)
+        swaps += not (swapped.equal(place.block) or checksum.flags_block(place, swapped))
     return {"cancelling pair": pairs, "swapped rows": swaps}
 
 
@@ -123,7 +125,7 @@ def measure(products: list[Product], plan: Plan, draw: random.Random) -> Row:
         "faults": len(places),
         "flagged": sum(shipped.flags(place, target) for place in places),
         "worst_healthy_score": shipped.worst_healthy,
-        "patterns": _patterns(shipped, places, draw),
+        "missed_patterns": _patterns(shipped, places, draw),
         "least": {
             name: [_least_flagged(detector, place) for place in places]
             for name, detector in detectors.items()

@@ -88,11 +88,11 @@ def _sensitivity(rows: list[Row]) -> list[Row]:
 
 
 def _at_target(rows: list[Row]) -> Row:
-    patterns = sum((Counter(row["patterns"]) for row in rows), Counter[str]())
+    patterns = sum((Counter(row["missed_patterns"]) for row in rows), Counter[str]())
     return {key: _total(rows, key) for key in ("faults", "flagged", "verified", "confirmed")} | {
         "worst healthy score": max(row["worst_healthy_score"] for row in rows),
-        "cancelling pairs flagged": patterns["cancelling pair"],
-        "swapped rows flagged": patterns["swapped rows"],
+        "cancelling pairs missed": patterns["cancelling pair"],
+        "swapped rows missed": patterns["swapped rows"],
     }
 
 

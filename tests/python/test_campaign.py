@@ -45,3 +45,9 @@ def test_a_soak_resumes_after_a_kill_and_fails_on_an_alarm(campaign, tmp_path):
     ledger.write_text(json.dumps(first | {"alarms": 1}) + '\n{"model": "cut o')
     assert campaign(f"--parts soak --blocks {first['blocks'] + 1} --run-seconds 0") == 1
     assert json.loads(ledger.read_text().splitlines()[-1])["seed"] == first["seed"] + 1
+
+
+def test_the_tensor_core_is_modelled_on_any_device(campaign, tmp_path):
+    assert campaign("--parts sizes --hopper-model --places 2 --batches 1 --train 0") == 0
+    rows = json.loads((tmp_path / "sizes-llama-64-hopper.json").read_text())["rows"]
+    assert {(row["flagged"], *row["missed_patterns"].values()) for row in rows} == {(2, 0, 0)}
