@@ -1,5 +1,8 @@
 #include "sensors/scores/call.h"
 
+#include <algorithm>
+#include <ranges>
+#include <span>
 #include <stdexcept>
 
 #include "core/text.h"
@@ -24,6 +27,20 @@ namespace scores {
 namespace {
 
 using namespace attention;  // NOLINT(google-build-using-namespace)
+
+/// Reads the offsets, so they must be in host memory.
+const char* fault_in_offsets(const Problem& problem, int64_t longest) {
+  for (const auto& [first, rows] : {std::pair{problem.packing.query_starts, problem.queries},
+                                    std::pair{problem.packing.key_starts, problem.keys}}) {
+    const std::span starts(first, problem.sequences() + 1);
+    if (starts.front() < 0 || starts.back() > rows || !std::ranges::is_sorted(starts))
+      return "the starts of sequences must ascend, and lie within their tensor";
+    for (const auto [start, end] : starts | std::views::pairwise) {
+      if (longest > 0 && end - start > longest) return "a sequence is longer than `longest`";
+    }
+  }
+  return nullptr;
+}
 
 const char* obstacle_of(const FusedCall& call, Pass pass) {
   if (const char* reason = obstacle(call)) return reason;
@@ -50,7 +67,8 @@ const char* obstacle_of(const FusedCall& call, Pass pass) {
     if (problem.packed() && part >= kO && tensor.span_bytes() != bytes)
       return "the results of a packed call must have no gaps";
   }
-  return nullptr;
+  const bool readable = problem.packed() && call.q.device.kind == DeviceKind::kCpu;
+  return readable ? fault_in_offsets(problem, call.longest) : nullptr;
 }
 
 }  // namespace

@@ -22,6 +22,8 @@ struct Record {
   /// Null if the call is unchecked, and then `reason` says why.
   std::shared_ptr<uint64_t> ledger;
   const char* reason = "check failed";
+  /// For a recomputation: the site's latest first pass in this step, which may be its own.
+  std::shared_ptr<const Record> likely_first;
 };
 
 class Checker final : public Sensor {
@@ -41,6 +43,7 @@ class Checker final : public Sensor {
       const bool drawn = decide(*record, lane, call.problem, where);
       meter = time_pass(*record, call, Pass::kForward, drawn);
       if (drawn) record->ledger = lane.zeros(Ledger::words(call.problem));
+      pair_up(record, where.pass);
     });
     if (record->ledger) call.draw = record->draw;
     run(lane, call, Pass::kForward, record->ledger.get(), Ledger::words(call.problem));
@@ -50,6 +53,7 @@ class Checker final : public Sensor {
   void backward(const Lane& lane, Call call, bool same_memory, const Record* record,
                 const Record* first) {
     const Problem& problem = call.problem;
+    if (first == nullptr && record != nullptr) first = record->likely_first.get();
     if (!fits(first, problem) || first == record) first = nullptr;
     if (!fits(record, problem)) {
       record = std::exchange(first, nullptr);
@@ -72,12 +76,12 @@ class Checker final : public Sensor {
     });
     run(lane, call, Pass::kBackward, tables.get(), table_words(problem));
     pass_meter.stop();
-    const bool judged = tables && shielded([&] {
-                          [[maybe_unused]] const Meter meter =
-                              session_.governor().time_check(*record->site, work);
-                          judge(lane, problem, *record, first, same_memory, tables.get());
-                        });
-    if (!judged) return session_.coverage().unchecked(SensorId::kScores, reason, work);
+    const auto compare = [&] {
+      [[maybe_unused]] const Meter meter = session_.governor().time_check(*record->site, work);
+      judge(lane, problem, *record, first, same_memory, tables.get());
+    };
+    if (!tables || !shielded(compare))
+      return session_.coverage().unchecked(SensorId::kScores, reason, work);
     session_.coverage().checked(SensorId::kScores, "fingerprint+identities", work,
                                 blocks_of(problem));
   }
@@ -105,6 +109,18 @@ class Checker final : public Sensor {
   [[nodiscard]] bool fits(const Record* record, const Problem& problem) const {
     return record != nullptr && record->maker.lock() == services_.kernels &&
            record->shape == shape_of(problem);
+  }
+
+  /// A compiled graph drops its first pass's receipt. A wrong guess at it is harmless, since the
+  /// verifier sees that Q or K differs.
+  void pair_up(const std::shared_ptr<Record>& record, Pass pass) {
+    std::shared_ptr<const Record> latest = pass == Pass::kForward ? record : nullptr;
+    {
+      const std::scoped_lock lock(mutex_);
+      std::swap(latest, first_passes_[record->site->id]);
+    }
+    if (pass != Pass::kForward && latest && latest->step == record->step)
+      record->likely_first = std::move(latest);
   }
 
   /// The checks are inside the kernels, so they cost what a checked pass takes beyond an unchecked
@@ -200,6 +216,9 @@ class Checker final : public Sensor {
 
   Session& session_;
   Services services_;
+  std::mutex mutex_;
+  /// By site.
+  std::unordered_map<uint32_t, std::shared_ptr<const Record>> first_passes_;
 };
 
 }  // namespace scores

@@ -2,13 +2,12 @@
 
 /// What the backward pass needs of each of a tile's queries. Padding is zero.
 struct QueryTile {
-  QueryTile(const Rows out, const Rows grad_out, const float* its_lse) {
-    std::copy_n(its_lse, out.count, lse);
-    for (int64_t row = 0; row < out.count; ++row) {
-      Floats sum{};
-      for (int c = 0; c < out.width; c += kLanes)
-        sum = fused(out.read(row, c), grad_out.read(row, c), sum);
-      dot[row] = sum_of(sum);
+  QueryTile(const Operand out, const Operand grad_out, const float* its_lse, int64_t count) {
+    std::copy_n(its_lse, count, lse);
+    for (int64_t row = 0; row < count; ++row) {
+      dot[row] = sum_over_channels(out.width, [&](Floats sum, int c) {
+        return fused(out.read(row, c), grad_out.read(row, c), sum);
+      });
     }
   }
 
@@ -62,90 +61,74 @@ struct Gradients {
 /// The identities' sums for one group, in fp32 over a tile's rows and in fp64 from there on.
 class IdentitySums {
  public:
-  IdentitySums(const Backward& call, int64_t index, const Group& group, const Rows& values)
+  IdentitySums(const Backward& call, int64_t index, const Group& group, const Operand& values)
       : weights_(weights_of(call.problem, group)),
         width_(values.width),
         unit_(static_cast<float>(format_of(call.problem.dtype()).unit)),
-        largest_value_(largest_norm(values)),
+        largest_value_(largest_norm(values, group.keys)),
         totals_(call.sums + index * kSums * width_),
         notes_(call.notes[index]) {}
 
   void add_tile(const Gradients& tile, int64_t keys) {
-    constexpr int kWords = kTile / kPerWord;
-    for (int word = 0; word < kWords; word += kLanes) {
-      Floats sums[2][kPerWord] = {};
-      for (int64_t at = word; at < keys * kWords; at += kWords) {
-#pragma GCC unroll 2
-        for (int part = 0; part < kPerWord; ++part) {
-          sums[0][part] += part_of(load(tile.p + at), part);
-          sums[1][part] += part_of(load(tile.ds + at), part);
-        }
-      }
-#pragma GCC unroll 4
-      for (int i = 0; i < 2 * kPerWord; ++i) {
-        float* total = &row_sums_[i % 2][i / 2][word];
-        store(total, load(total) + sums[i % 2][i / 2]);
-      }
-    }
+    add_rows(row_sums_[0], tile.p, keys);
+    add_rows(row_sums_[1], tile.ds, keys);
   }
 
-  [[gnu::noinline]] void add_queries(const Rows q, const float* grad_q, const Rows out,
-                                     const Rows grad_out, const QueryTile& tile) {
+  [[gnu::noinline, gnu::flatten]] void add_queries(const Operand q, const float* grad_q,
+                                                   const Operand out, const Operand grad_out,
+                                                   const QueryTile& tile, int64_t count) {
     const Weights<float> weights = weights_;
-    const int width = width_;
+    float squares[kTile];
+    float energies[kTile];
+    for (int64_t row = 0; row < count; ++row) {
+      energies[row] = squared_norm(grad_out, row);
+      squares[row] = sum_over_channels(q.width, [&](Floats sum, int c) {
+        const Floats term = out.read(row, c) * grad_out.read(row, c);
+        return fused(term, term, sum);
+      });
+    }
     std::optional<scores::QueryRow> rows[kTile];
-    for (int64_t row = 0; row < q.count; ++row) {
-      Floats squares{};
-      Floats energy{};
-      for (int c = 0; c < width; c += kLanes) {
-        const Floats grad = grad_out.read(row, c);
-        const Floats term = out.read(row, c) * grad;
-        squares = fused(term, term, squares);
-        energy = fused(grad, grad, energy);
-      }
-      rows[row] = query_row(weights, tile.lse[row], tile.dot[row], sum_of(squares),
-                            explained(row, tile.lse[row], std::sqrt(sum_of(energy))));
-      notes_ |= rows[row]->shared.notes;
+    uint32_t notes = 0;
+    for (int64_t row = 0; row < count; ++row) {
+      rows[row] = query_row(weights, tile.lse[row], tile.dot[row], squares[row],
+                            explained(row, tile.lse[row], std::sqrt(energies[row])));
+      notes |= rows[row]->shared.notes;
     }
+    notes_ |= notes;
     memset(row_sums_, 0, sizeof(row_sums_));
-    for (int c = 0; c < width; c += kLanes) {
-      Sums sums = {};
-      for (int64_t row = 0; row < q.count; ++row) {
-        const scores::QueryRow& shared = *rows[row];
-        float values[4][kLanes];
-        store(values[0], q.read(row, c));
-        store(values[1], load(grad_q + row * width + c));
-        store(values[2], out.read(row, c));
-        store(values[3], grad_out.read(row, c));
+    const auto add = [&](float* sums, int64_t row, int c) {
+      const scores::QueryRow& shared = *rows[row];
+      float values[4][kLanes];
+      store(values[0], q.read(row, c));
+      store(values[1], load(grad_q + row * q.width + c));
+      store(values[2], out.read(row, c));
+      store(values[3], grad_out.read(row, c));
 #pragma omp simd simdlen(kLanes)
-        for (int i = 0; i < kLanes; ++i) {
-          scores::add_query(sums + i, kLanes, weights, shared, values[0][i], values[1][i],
-                            values[2][i], values[3][i]);
-        }
+      for (int i = 0; i < kLanes; ++i) {
+        scores::add_query(sums + i, kLanes, weights, shared, values[0][i], values[1][i],
+                          values[2][i], values[3][i]);
       }
-      flush(sums, c);
-    }
+    };
+    // All twelve sums and their operands do not fit in sixteen registers.
+    gather<kValues, kQueries>(count, add);
+    gather<kQueries, kIdentities>(count, add);
   }
 
-  [[gnu::noinline]] void add_keys(const Rows k, const float* grad_k, const Rows v,
-                                  const float* grad_v) {
+  /// Takes up to `kTile` rows of each, from row `first` on.
+  [[gnu::noinline, gnu::flatten]] void add_keys(const Operand k, const float* grad_k,
+                                                const Operand v, const float* grad_v, int64_t first,
+                                                int64_t count) {
     const Weights<float> weights = weights_;
-    const int width = width_;
-    for (int c = 0; c < width; c += kLanes) {
-      Sums sums = {};
-      for (int64_t row = 0; row < k.count; ++row) {
-        float values[4][kLanes];
-        store(values[0], k.read(row, c));
-        store(values[1], load(grad_k + row * width + c));
-        store(values[2], v.read(row, c));
-        store(values[3], load(grad_v + row * width + c));
+    gather<kValues, kIdentities>(count, [&](float* sums, int64_t row, int c) {
+      float values[4][kLanes];
+      store(values[0], k.read(first + row, c));
+      store(values[1], load(grad_k + (first + row) * k.width + c));
+      store(values[2], v.read(first + row, c));
+      store(values[3], load(grad_v + (first + row) * k.width + c));
 #pragma omp simd simdlen(kLanes)
-        for (int i = 0; i < kLanes; ++i)
-          add_key(sums + i, kLanes, weights, values[0][i], values[1][i], values[2][i],
-                  values[3][i]);
-      }
-      flush(sums, c);
-    }
+      for (int i = 0; i < kLanes; ++i)
+        add_key(sums + i, kLanes, weights, values[0][i], values[1][i], values[2][i], values[3][i]);
+    });
   }
 
   void note_bad_values(const GroupViews& views) {
@@ -159,8 +142,21 @@ class IdentitySums {
   }
 
  private:
-  /// For one vector of channels, so that they stay in registers.
-  using Sums = float[kSums * kLanes];
+  using TileSums = float[kPerWord][kTile / kPerWord];
+
+  static void add_rows(TileSums& totals, const float* tile, int64_t keys) {
+    Floats sums[kTileVectors] = {};
+    for (int64_t key = 0; key < keys; ++key, tile += kTile / kPerWord) {
+#pragma GCC unroll 16
+      for (int i = 0; i < kTileVectors; ++i)
+        sums[i] += part_of(load(tile + i / kPerWord * kLanes), i % kPerWord);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kTileVectors; ++i) {
+      float* total = &totals[i % kPerWord][i / kPerWord * kLanes];
+      store(total, load(total) + sums[i]);
+    }
+  }
 
   /// No more of a row's sums than rounding explains. A fault in P or dP then stays in the residual.
   [[nodiscard]] RowSums explained(int64_t row, float lse, float grad_norm) const {
@@ -172,12 +168,20 @@ class IdentitySums {
             weights_.scale * std::min(std::max(ds, -leak), leak)};
   }
 
-  [[gnu::always_inline]] void flush(const Sums& sums, int first_channel) {
+  /// Calls `add(sums, row, channel)` for each vector of channels, whose sums stay in registers, and
+  /// keeps those of the identities from `kFirst` to before `kEnd`. The compiler drops the others.
+  template <int kFirst, int kEnd, typename Add>
+  [[gnu::always_inline]] void gather(int64_t rows, const Add& add) {
+    for (int c = 0; c < width_; c += kLanes) {
+      float sums[kSums * kLanes] = {};
+      for (int64_t row = 0; row < rows; ++row) add(sums, row, c);
 #pragma GCC unroll 12
-    for (int i = 0; i < kSums; ++i) {
-      double* totals = totals_ + int64_t{i} * width_ + first_channel;
-#pragma omp simd
-      for (int lane = 0; lane < kLanes; ++lane) totals[lane] += sums[i * kLanes + lane];
+      for (int i = 0; i < kSums; ++i) {
+        if (i % kIdentities < kFirst || i % kIdentities >= kEnd) continue;
+        double* totals = totals_ + int64_t{i} * width_ + c;
+#pragma omp simd simdlen(kLanes)
+        for (int lane = 0; lane < kLanes; ++lane) totals[lane] += sums[i * kLanes + lane];
+      }
     }
   }
 
@@ -188,7 +192,7 @@ class IdentitySums {
   double* totals_;
   uint32_t& notes_;
   /// Of P and of dS, by a query's place in its word and by that word.
-  float row_sums_[2][kPerWord][kTile / kPerWord] = {};
+  TileSums row_sums_[2] = {};
 };
 
 void backward(const Backward& call, int64_t index, float* memory) {
@@ -204,6 +208,7 @@ void backward(const Backward& call, int64_t index, float* memory) {
   Workspace space(memory);
   const Operand q(space, kTile, width, kColumns | kStacked);
   const Operand grad_out(space, kTile, width, kColumns | kStacked);
+  const Operand out(space, kTile, width, kRows);
   const Operand k(space, group.keys, width, kStacked);
   const Operand v(space, group.keys, width, kRows);
   float* scores = space.take(kTile * kTile);
@@ -218,7 +223,7 @@ void backward(const Backward& call, int64_t index, float* memory) {
   k.pack(Rows(views[kK], 0, 0, group.keys));
   v.pack(Rows(views[kV], 0, 0, group.keys));
   std::optional<IdentitySums> sums;
-  if (call.draw.picks(index)) sums.emplace(call, index, group, Rows(views[kV], 0, 0, group.keys));
+  if (call.draw.picks(index)) sums.emplace(call, index, group, v);
 
   for (int64_t number = 0; number < heads * ceil_div(group.queries, kTile); ++number) {
     const int64_t head = number % heads;
@@ -227,8 +232,9 @@ void backward(const Backward& call, int64_t index, float* memory) {
     const Rows queries = rows_of(kQ);
     q.pack(queries);
     grad_out.pack(rows_of(kDO));
-    const QueryTile known(rows_of(kO), rows_of(kDO),
-                          static_cast<const float*>(views[kLse].address({head, first, 0})));
+    out.pack(rows_of(kO));
+    const auto* lse = static_cast<const float*>(views[kLse].address({head, first, 0}));
+    const QueryTile known(out, grad_out, lse, queries.count);
     const int64_t depth = ceil_div(queries.count, kPerWord);
     ScoreTiles walk(call, group, group.kv_head * heads + head, queries, sums.has_value());
     while (walk.next(scores, k, q)) {
@@ -251,7 +257,7 @@ void backward(const Backward& call, int64_t index, float* memory) {
     add_to(call.scores[Ledger::slot(problem, group, group.kv_head * heads + head,
                                     first / kBlockQueries)],
            walk.share());
-    sums->add_queries(queries, grad_q, rows_of(kO), rows_of(kDO), known);
+    sums->add_queries(q, grad_q, out, grad_out, known, queries.count);
   }
 
   for (int64_t first = 0; first < group.keys; first += kTile) {
@@ -262,8 +268,7 @@ void backward(const Backward& call, int64_t index, float* memory) {
       finish_row(grad_k + (first + row) * width, scale, to_k, row, call.strike, Target::kDK, index);
       finish_row(grad_v + (first + row) * width, 1, to_v, row, call.strike, Target::kDV, index);
     }
-    if (sums)
-      sums->add_keys(rows_of(kK), grad_k + first * width, rows_of(kV), grad_v + first * width);
+    if (sums) sums->add_keys(k, grad_k, v, grad_v, first, to_k.count);
   }
   if (sums) sums->note_bad_values(views);
 }

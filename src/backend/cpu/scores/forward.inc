@@ -4,48 +4,45 @@
 /// P that made it.
 class OutputCheck {
  public:
-  OutputCheck(Workspace& space, const Rows values)
-      : by_key_(space.take(round_up(values.count, kTile))),
+  OutputCheck(Workspace& space, const Operand values, int64_t count)
+      : by_key_(space.take(round_up(count, kTile))),
         width_(values.width),
-        tolerance_(static_cast<float>(kTolerance * kCpuArithmetic.unit) * largest_norm(values)) {
-    for (int64_t key = 0; key < values.count; ++key) {
-      Floats sum{};
-      for (int c = 0; c < width_; c += kLanes)
-        sum = fused(values.read(key, c), load(&kSigns[c]), sum);
-      by_key_[key] = sum_of(sum);
+        tolerance_(static_cast<float>(kTolerance * kCpuArithmetic.unit) *
+                   largest_norm(values, count)) {
+    for (int64_t key = 0; key < round_up(count, kMicroRows); ++key) {
+      by_key_[key] = sum_over_channels(values.width, [&](Floats sum, int c) {
+        return fused(values.read(key, c), load(&kSigns[c]), sum);
+      });
     }
-    std::fill(by_key_ + values.count, by_key_ + round_up(values.count, kTile), 0.0F);
   }
 
   void begin_queries() { std::fill_n(by_query_, kTile, 0.0F); }
 
   void add(const float* weights, const float* keep, int64_t first_key, int64_t keys) {
     const float* factors = by_key_ + first_key;
-    for (int query = 0; query < kTile; query += kMicroVectors * kLanes) {
-      Floats sums[kPerWord][kMicroVectors] = {};
-      for (int64_t row = 0; row < keys / kPerWord; ++row) {
-#pragma GCC unroll 8
-        for (int i = 0; i < kPerWord * kMicroVectors; ++i) {
-          const int part = i % kPerWord;
-          Floats& sum = sums[part][i / kPerWord];
-          sum = fused(part_of(load(weights + row * kTile + query + i / kPerWord * kLanes), part),
-                      splat(factors[row * kPerWord + part]), sum);
-        }
+    Floats sums[kPerWord][kTileVectors] = {};
+    for (int64_t row = 0; row < keys / kPerWord; ++row) {
+#pragma GCC unroll 16
+      for (int i = 0; i < kPerWord * kTileVectors; ++i) {
+        const int part = i % kPerWord;
+        Floats& sum = sums[part][i / kPerWord];
+        sum = fused(part_of(load(weights + row * kTile + i / kPerWord * kLanes), part),
+                    splat(factors[row * kPerWord + part]), sum);
       }
-#pragma GCC unroll 4
-      for (int v = 0; v < kMicroVectors; ++v) {
-        const int at = query + v * kLanes;
-        const Floats sum = kPerWord == 1 ? sums[0][v] : sums[0][v] + sums[kPerWord - 1][v];
-        store(by_query_ + at, fused(load(by_query_ + at), load(keep + at), sum));
-      }
+    }
+#pragma GCC unroll 16
+    for (int v = 0; v < kTileVectors; ++v) {
+      const int at = v * kLanes;
+      const Floats sum = kPerWord == 1 ? sums[0][v] : sums[0][v] + sums[kPerWord - 1][v];
+      store(by_query_ + at, fused(load(by_query_ + at), load(keep + at), sum));
     }
   }
 
   void finish_row(int64_t query, const float* out, float factor) {
-    Floats sum{};
-    for (int c = 0; c < width_; c += kLanes) sum = fused(load(out + c), load(&kSigns[c]), sum);
+    const float found = sum_over_channels(
+        width_, [&](Floats sum, int c) { return fused(load(out + c), load(&kSigns[c]), sum); });
     // A NaN drops out here. The backward pass notes it.
-    worst_ = std::max(worst_, std::fabs(sum_of(sum) - by_query_[query] * factor));
+    worst_ = std::max(worst_, std::fabs(found - by_query_[query] * factor));
   }
 
   /// Positive doubles are ordered like their bits.
@@ -130,11 +127,10 @@ void forward(const Forward& call, int64_t index, int64_t share, int64_t shares, 
   float* weights = space.take(kTile * kTile);
   float* out = space.take(kTile * kMostWidth);
   const Rows keys(views[kK], 0, 0, group.keys);
-  const Rows values(views[kV], 0, 0, group.keys);
   k.pack(keys);
   if (drawn && share == 0) call.ledger.keys[index] = input_fingerprint(keys);
-  v.pack(values);
-  OutputCheck check(space, drawn ? values : Rows(views[kV], 0, 0, 0));
+  v.pack(Rows(views[kV], 0, 0, group.keys));
+  OutputCheck check(space, v, drawn ? group.keys : 0);
 
   for (int64_t tile = share; tile < tiles; tile += shares) {
     const int64_t head = tile % heads;

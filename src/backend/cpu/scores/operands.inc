@@ -65,6 +65,12 @@ struct Operand {
     if (stacked != nullptr && stacked != rows) stack_rows(padded);
   }
 
+  [[nodiscard]] Floats read(int64_t row, int channel) const {
+    const float* from = rows + row * words;
+    if constexpr (kPerWord == 1) return load(from + channel);
+    return Floats(widen_bits(reinterpret_cast<const uint16_t*>(from) + channel) << 16);
+  }
+
   int width;
   int words;
   float* rows = nullptr;
@@ -165,14 +171,33 @@ inline void finish_row(float* values, float factor, const Rows to, int64_t row,
   for (int c = 0; c < to.width; c += kLanes) to.write(row, c, load(values + c));
 }
 
-/// The largest Euclidean norm of a row.
-inline float largest_norm(const Rows rows) {
-  float largest = 0;
-  for (int64_t row = 0; row < rows.count; ++row) {
-    Floats squares{};
-    for (int c = 0; c < rows.width; c += kLanes)
-      squares = fused(rows.read(row, c), rows.read(row, c), squares);
-    largest = std::max(largest, sum_of(squares));
+/// Sums over a row's channels. `add(sum, channel)` adds the terms of one vector of them.
+template <typename Add>
+[[gnu::always_inline]] inline float sum_over_channels(int width, const Add& add) {
+  Floats even{};
+  Floats odd{};
+  for (int first = 0; first < width; first += kLeastWidth) {
+#pragma GCC unroll 8
+    for (int c = 0; c < kLeastWidth; c += 2 * kLanes) {
+      even = add(even, first + c);
+      odd = add(odd, first + c + kLanes);
+    }
   }
+  return sum_of(even + odd);
+}
+
+[[gnu::always_inline]] inline float squared_norm(const Operand& rows, int64_t row) {
+  return sum_over_channels(rows.width, [&](Floats sum, int c) {
+    return fused(rows.read(row, c), rows.read(row, c), sum);
+  });
+}
+
+/// The largest Euclidean norm of the first `count` rows.
+inline float largest_norm(const Operand rows, int64_t count) {
+  float largest = 0;
+  for (int64_t row = 0; row < count; ++row) largest = std::max(largest, squared_norm(rows, row));
   return std::sqrt(largest);
 }
+
+/// Vectors in one row of a tile of fp32.
+constexpr int kTileVectors = kTile / kLanes;

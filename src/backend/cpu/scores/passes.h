@@ -9,6 +9,7 @@ namespace aegis::scores {
 
 /// Scores are computed in squares of this many keys and queries.
 inline constexpr int kTile = 64;
+inline constexpr int kLeastWidth = 64;
 inline constexpr int kMostWidth = 128;
 inline constexpr Arithmetic kCpuArithmetic{0x1p-21, true, true};
 

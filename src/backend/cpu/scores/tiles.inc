@@ -22,6 +22,8 @@ struct WeightTable {
   uint64_t of_row[kTile];
   /// For each class of rows that share a lane weight: the even columns, and the odd ones.
   uint64_t of_column[kLaneClasses][2][kTile / 2];
+  /// What minus infinity at the masked places adds to the first n rows of a diagonal tile.
+  uint64_t of_mask[kTile + 1];
 };
 
 constexpr WeightTable kWeights = [] {
@@ -32,6 +34,12 @@ constexpr WeightTable kWeights = [] {
       table.of_column[lane][i % 2][i / 2] =
           lane_weight<Axis::kKey>(2 * lane) * weight<Axis::kQuery>(i);
   }
+  uint64_t masked = 0;
+  for (int key = 0; key < kTile; ++key) {
+    table.of_mask[key + 1] =
+        table.of_mask[key] + std::bit_cast<uint32_t>(-INFINITY) * masked * weight<Axis::kKey>(key);
+    masked += weight<Axis::kQuery>(key);
+  }
   return table;
 }();
 
@@ -39,20 +47,23 @@ constexpr WeightTable kWeights = [] {
 template <int kCols>
 uint64_t fingerprint(const void* words, int64_t stride, int64_t rows) {
   static_assert(kTile == kSpan);
-  constexpr int kVectors = std::min(kCols / kLanes, kMicroVectors);
+  constexpr int kVectors = std::min(kCols / kLanes, 4);
   Longs total{};
   for (int col = 0; col < kCols; col += kVectors * kLanes) {
     for (int lane = 0; lane < kLaneClasses; ++lane) {
       Longs even[kVectors] = {};
       Longs odd[kVectors] = {};
-      for (int64_t row = 2 * int64_t{lane}; row < rows; row += row % 2 == 0 ? 1 : 7) {
+#pragma GCC unroll 16
+      for (int i = 0; i < kTile / kLaneClasses; ++i) {
+        const int row = 2 * lane + i / 2 * 2 * kLaneClasses + i % 2;
+        if (row >= rows) break;
         const Longs factor = Longs{} + kWeights.of_row[row];
         const uint32_t* from = static_cast<const uint32_t*>(words) + row * stride + col;
 #pragma GCC unroll 4
         for (int v = 0; v < kVectors; ++v) {
-          const auto pairs = load<Longs>(from + v * kLanes);
-          even[v] += multiply_low(pairs, factor);
-          odd[v] += multiply_low(pairs >> 32, factor);
+          const Floats pairs = load(from + v * kLanes);
+          even[v] += multiply_low(Longs(pairs), factor);
+          odd[v] += multiply_low(Longs(odd_lanes(pairs, kAllLanes)), factor);
         }
       }
 #pragma GCC unroll 4
@@ -99,12 +110,12 @@ class ScoreTiles {
     multiply_transposed(tile, k, first_key, q, keys);
     if (call_.strike.target == Strike::Target::kScores) strike(tile, real);
     const bool diagonal = call_.causal() && first_key == first_query_;
+    if (diagonal) mask_diagonal(tile);
     if (drawn_) {
-      if (diagonal) mask_diagonal(tile, 0);
-      sum_ += span_ * fingerprint<kTile>(tile, kTile, real);
+      const uint64_t of_mask = diagonal ? kWeights.of_mask[real] : 0;
+      sum_ += span_ * (fingerprint<kTile>(tile, kTile, real) - of_mask);
       span_ *= kSpanStep<Axis::kKey>;
     }
-    if (diagonal) mask_diagonal(tile, -INFINITY);
     std::fill(tile + real * kTile, tile + keys * kTile, -INFINITY);
     return true;
   }
@@ -118,14 +129,14 @@ class ScoreTiles {
   int64_t keys = 0;
 
  private:
-  void mask_diagonal(float* tile, float value) const {
+  void mask_diagonal(float* tile) const {
     const int64_t rows = keys;
     Words lanes{};
     for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
     for (uint32_t query = 0; query < kTile; query += kLanes) {
       for (uint32_t key = query + 1; key < rows; ++key) {
         float* at = tile + key * kTile + query;
-        store(at, lanes + query < key ? splat(value) : load(at));
+        store(at, lanes + query < key ? splat(-INFINITY) : load(at));
       }
     }
   }

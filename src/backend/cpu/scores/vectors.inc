@@ -35,6 +35,12 @@ inline Floats exchange(Floats a, std::integer_sequence<int, kLane...> /*lanes*/)
   return __builtin_shufflevector(a, a, (kLane ^ kDistance)...);
 }
 
+/// Has each odd lane in the even one below it too, which a load can do by itself.
+template <int... kLane>
+inline Floats odd_lanes(Floats a, std::integer_sequence<int, kLane...> /*lanes*/) {
+  return __builtin_shufflevector(a, a, (kLane | 1)...);
+}
+
 inline constexpr auto kAllLanes = std::make_integer_sequence<int, kLanes>();
 
 template <int kDistance = kLanes / 2>
