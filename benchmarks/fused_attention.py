@@ -5,6 +5,7 @@ import contextlib
 import functools
 import itertools
 import json
+import operator
 import os
 import statistics
 import tempfile
@@ -20,6 +21,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import aegis_sdc
 from aegis_sdc._native import scores as native
+from aegis_sdc.pytorch import runtime
 from aegis_sdc.pytorch.sensors.scores import operators, trial
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -94,38 +96,60 @@ def seconds_of(attend: Attend, tensors: Sequence[Tensor], calls: int) -> float:
     return (clock() - start) / calls
 
 
+@contextlib.contextmanager
+def unguarded() -> Iterator[None]:
+    """Hides the open guard, since starting a new one for each timing disturbs the caches."""
+    session, runtime.active = runtime.active, None
+    try:
+        yield
+    finally:
+        runtime.active = session
+
+
 def race(options: argparse.Namespace, tensors: Sequence[Tensor], starts: Tensor | None) -> Row:
     longest = 0 if starts is None else int(starts.diff().max())
     ours = functools.partial(
         aegis_sdc.fused_attention, is_causal=options.causal, query_starts=starts, longest=longest
     )
-    names = RIVALS if tensors[0].is_cuda else ["flash"]
-    plain = {name: by_pytorch(RIVALS[name], options.causal, starts) for name in names}
+    flash = by_pytorch(RIVALS["flash"], options.causal, starts)
+    rivals = {"flash": (flash, tensors)}
+    if tensors[0].is_cuda:
+        rivals["cudnn"] = by_pytorch(RIVALS["cudnn"], options.causal, starts), tensors
+    else:
+        # Without 16-bit instructions, PyTorch's kernel is much faster in fp32.
+        rivals["flash_fp32"] = flash, [tensor.float() for tensor in tensors]
     results = both_passes(ours, tensors)
-    for rival in plain.values():
-        assert max(map(relative_error, results, both_passes(rival, tensors))) < 0.02
-    plain["unchecked"] = ours
+    for rival in rivals.values():
+        assert max(map(relative_error, results, both_passes(*rival))) < 0.02
     calls = 10 if tensors[0].is_cuda else 1
-    times: dict[str, list[float]] = {name: [] for name in (*plain, "checked")}
-    for _ in range(options.repeats):
-        for name, attend in plain.items():
-            times[name].append(seconds_of(attend, tensors, calls))
-        with watching() as guard:
-            # A guard's first call starts its thread and its back end.
-            both_passes(aegis_sdc.fused_attention, [tensor[:1, :, :1] for tensor in tensors])
-            times["checked"].append(seconds_of(ours, tensors, calls))
-        coverage = guard.report()["coverage"]["scores"]
-        assert coverage["checked"] == coverage["seen"]
-        assert not guard.findings
 
-    def ratio(a: str, b: str) -> float:
-        return statistics.median(x / y for x, y in zip(times[a], times[b], strict=True))
+    def pairs(count: int, other: Attend, its_tensors: Sequence[Tensor]) -> tuple[float, float]:
+        """The other's median time, and its median ratio to the checked run beside it."""
+        theirs, checked = [], []
+        for turn in range(2 * count):
+            if turn % 4 in (0, 3):
+                checked.append(seconds_of(ours, tensors, calls))
+            else:
+                with unguarded():
+                    theirs.append(seconds_of(other, its_tensors, calls))
+        ratios = map(operator.truediv, theirs, checked)
+        return statistics.median(theirs), statistics.median(ratios)
 
-    return (
-        {f"{name}_ms": round(1e3 * statistics.median(each), 3) for name, each in times.items()}
-        | {f"speed_over_{name}": round(ratio(name, "checked"), 2) for name in names}
-        | {"cost_of_checks": round(ratio("checked", "unchecked") - 1, 3)}
-    )
+    row: Row = {}
+    with watching() as guard:
+        both_passes(ours, tensors)
+        seconds, ratio = pairs(options.repeats, ours, tensors)
+        row["unchecked_ms"] = round(1e3 * seconds, 3)
+        row["checked_ms"] = round(1e3 * seconds / ratio, 3)
+        row["cost_of_checks"] = round(1 / ratio - 1, 3)
+        for name, rival in rivals.items():
+            seconds, ratio = pairs(options.rival_repeats or options.repeats, *rival)
+            row[f"{name}_ms"] = round(1e3 * seconds, 3)
+            row[f"speed_over_{name}"] = round(ratio, 2)
+    coverage = guard.report()["coverage"]["scores"]
+    assert coverage["checked"] == coverage["seen"]
+    assert not guard.findings
+    return row
 
 
 def speed(options: argparse.Namespace) -> Iterator[Row]:
@@ -257,12 +281,29 @@ def gain(options: argparse.Namespace) -> Iterator[Row]:
             }
 
 
+class AttentionIn(torch.overrides.TorchFunctionMode):
+    """Casts attention alone, so that no other rounding hides a kernel's."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is not F.scaled_dot_product_attention:
+            return function(*args, **kwargs or {})
+        inputs = (tensor.to(self.dtype) for tensor in args[:3])
+        return function(*inputs, *args[3:], **kwargs or {}).float()
+
+
 def loss(options: argparse.Namespace) -> Iterator[Row]:
-    """A small Llama's loss curve on each kernel, as means over tenths of the run."""
+    """A small Llama's loss on each kernel and in fp32, as means over tenths of the run."""
     from pydoc_data.topics import topics
 
     text = torch.tensor(list("".join(topics.values()).encode()), device=options.device)
-    for attention in ("own", "fused"):
+    short = TYPES[options.types[0]]
+    for attention, dtype in (("own", torch.float32), ("own", short), ("fused", short)):
         torch.manual_seed(0)
         model = load("random", options.tokens[0])[0].requires_grad_().to(options.device)
         optimizer = torch.optim.AdamW(model.parameters(), 5e-4)
@@ -273,7 +314,7 @@ def loss(options: argparse.Namespace) -> Iterator[Row]:
                     torch.randint(len(text) - options.tokens[0], (2, 1))
                     + torch.arange(options.tokens[0])
                 ]
-                with torch.autocast(options.device, torch.bfloat16):
+                with AttentionIn(dtype):
                     value = model(ids, labels=ids, use_cache=False).loss
                 optimizer.zero_grad()
                 value.backward()
@@ -281,7 +322,14 @@ def loss(options: argparse.Namespace) -> Iterator[Row]:
                 losses.append(value.item())
         assert not guard.findings
         curve = [round(float(part.mean()), 4) for part in torch.tensor(losses).chunk(10)]
-        yield {"attention": attention, "loss": curve, "dismissed": guard.report()["dismissed"]}
+        report = guard.report()
+        yield {
+            "attention": attention,
+            "type": str(dtype),
+            "loss": curve,
+            "fused_calls": report["coverage"].get("scores", {}).get("checked", 0),
+            "dismissed": report["dismissed"],
+        }
 
 
 def main() -> None:
@@ -299,6 +347,7 @@ def main() -> None:
     parser.add_argument("--kv-heads", type=int)
     parser.add_argument("--models", nargs="+", choices=["random", *PRETRAINED], default=["random"])
     parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--rival-repeats", type=int, help="fewer, if PyTorch's kernel is slow")
     parser.add_argument("--places", type=int, default=5)
     parser.add_argument("--blocks", type=int, default=1_000_000)
     parser.add_argument("--steps", type=int, default=200)

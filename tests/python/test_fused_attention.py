@@ -113,6 +113,15 @@ def test_wrong_arguments_are_named(device):
         grad[0].sum().backward()
 
 
+@pytest.mark.parametrize(
+    ("starts", "longest"), [([0, 9], 0), ([-1, 8], 0), ([0, 6, 3, 8], 0), ([0], 0), ([0, 2, 8], 5)]
+)
+def test_wrong_offsets_in_host_memory_are_refused(starts, longest):
+    starts = torch.tensor(starts, dtype=torch.int32)
+    with pytest.raises(ValueError, match="cannot take this call"):
+        fused_attention(*tensors("cpu", 8)[:3], query_starts=starts, longest=longest)
+
+
 def test_only_a_guard_that_asks_changes_the_kernel(out, device):
     given = tensors(device)
     own, fused = both_passes(sdpa, given), both_passes(fused_attention, given, is_causal=True)
@@ -131,9 +140,14 @@ def test_other_calls_fall_back_and_are_counted(out, device):
         with sdpa_kernel(SDPBackend.MATH):
             return sdpa(*inputs)
 
+    def with_dropout(*inputs):
+        torch.manual_seed(1)
+        return sdpa(*inputs, dropout_p=0.1)
+
     mask = torch.rand(40, 40, device=device) < 0.9
     calls = {
         "a mask or bias": (sdpa, tensors(device, 40), {"attn_mask": mask, "is_causal": False}),
+        "dropout": (with_dropout, tensors(device, 40), {}),
         "not bf16 or fp16": (sdpa, tensors(device, 40, dtype=torch.float32, heads=(2, 2)), {}),
         "heads not of 64 or 128 channels": (sdpa, tensors(device, 40, width=32), {}),
         "another back end was asked for": (by_math, tensors(device, 40), {}),

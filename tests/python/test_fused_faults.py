@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from aegis_sdc import fused_attention, read_report
 from aegis_sdc.cli.replay import replay
@@ -143,6 +143,13 @@ def test_a_bundle_replays(out, device, capsys, site):
     assert [e["tensor"] for e in report["saved"]["elements"]] == ["S" if "scores" in site else "dV"]
 
 
+def compile_for(device, function, **options):
+    """On the CPU, Inductor would spend most of a minute in the C++ compiler."""
+    torch.compiler.reset()
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    return torch.compile(function, backend=backend, fullgraph=True, **options)
+
+
 @pytest.mark.parametrize("form", ["plain", "checkpointed", "function"])
 def test_compiled_graphs_are_checked(out, device, form):
     def attend(q, k, v):
@@ -150,8 +157,7 @@ def test_compiled_graphs_are_checked(out, device, form):
             return checkpoint(sdpa, 2 * q, k, v, use_reentrant=False)
         return (fused_attention if form == "function" else sdpa)(2 * q, k, v, is_causal=True)
 
-    torch.compiler.reset()
-    compiled = torch.compile(attend, backend="aot_eager", fullgraph=True, dynamic=form == "plain")
+    compiled = compile_for(device, attend, dynamic=form == "plain")
     drill = "site=scores:backward,step=2,value=bit:0"
     with watching(out, attention="fused", inject=drill) as guard:
         for step in range(3):
@@ -161,6 +167,44 @@ def test_compiled_graphs_are_checked(out, device, form):
             guard.step()
     assert verdicts(guard) == [("corruption", 2)]
     assert scores_coverage(guard)["checked"] == 6
+
+
+class Checkpointed(torch.nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.options = options
+
+    def forward(self, q, k, v):
+        return checkpoint(
+            lambda x: sdpa(2 * x, k, v).tanh(), q, use_reentrant=False, **self.options
+        )
+
+
+@pytest.mark.parametrize("form", ["eager", "compiled", "saved"])
+def test_a_fault_in_a_checkpoints_first_pass(out, device, form):
+    def saving_attention():
+        return create_selective_checkpoint_contexts([torch.ops.aegis_sdc.attention_forward.default])
+
+    model = Checkpointed(context_fn=saving_attention) if form == "saved" else Checkpointed()
+    if form == "compiled":
+        model = compile_for(device, model)
+    guard = drilled(out, "site=scores:forward,step=0,value=bit:0", tensors(device, 70), model)
+    found = [(f["verdict"], f["wrong_passes"]) for f in guard.findings if f["sensor"] == "scores"]
+    assert found == [("corruption", ["forward"])]
+
+
+def test_compiled_micro_batches_in_flight_are_no_fault(out, device):
+    model = compile_for(device, Checkpointed())
+    with watching(out, attention="fused") as guard:
+        for _ in range(3):
+            batches = [[t.requires_grad_() for t in tensors(device, 70)[:3]] for _ in range(2)]
+            for result in [model(*batch) for batch in batches]:
+                result.sum().backward()
+            guard.step()
+            guard.verify()
+    assert not guard.findings
+    assert scores_coverage(guard)["checked"] == 6
+    assert guard.report()["dismissed"] == 1
 
 
 def test_the_launcher_routes_a_first_call_and_stops_the_job(out, command):
