@@ -50,7 +50,15 @@ def interval(values: list[float]) -> dict[str, float]:
 
 def show(workload: str, variants: dict[str, Any]) -> None:
     step = variants[UNPROTECTED]["step seconds"]["mean"]
-    columns = ("Variant", "Overhead", "Own estimate", "Checked", "Extra MB", "Start-up s")
+    columns = (
+        "Variant",
+        "Overhead",
+        "Own estimate",
+        "Checked",
+        "Other threads",
+        "Extra MB",
+        "Start-up s",
+    )
     table = Table(*columns, title=f"{workload}: {step * 1e3:.1f} ms a step")
     for name, figures in list(variants.items())[1:]:
         mean = {figure: cell["mean"] for figure, cell in figures.items()}
@@ -59,6 +67,7 @@ def show(workload: str, variants: dict[str, Any]) -> None:
             f"{mean['overhead']:+.2%} ± {figures['overhead']['margin_95']:.2%}",
             f"{mean['own estimate']:.2%}" if "own estimate" in mean else "",
             ", ".join(f"{v:.1%} {k.split()[1]}" for k, v in mean.items() if "checked" in k),
+            f"{mean['background']:.2%}",
             f"{mean['extra bytes'] / 1e6:.0f}",
             f"{mean['start-up seconds']:.2f}",
         )

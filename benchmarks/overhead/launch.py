@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -101,6 +102,9 @@ def launch(plan: Plan, workload: str, phase: float) -> dict[str, dict[str, float
         last = rounds[-1][name]
         figures[name] = {
             "overhead": extra(name, rounds) / base,
+            "background": statistics.mean(
+                results[name].background - results[UNPROTECTED].background for results in rounds
+            ),
             "extra bytes": last.peak_bytes - rounds[-1][UNPROTECTED].peak_bytes,
             "start-up seconds": last.start_seconds + extra(name, first),
         }

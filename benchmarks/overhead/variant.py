@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
+import transformers
 
 from benchmarks.overhead.workloads import WORKLOADS, Training
 
@@ -26,6 +27,8 @@ class Step:
     peak_bytes: int
     #: Of starting the guard.
     start_seconds: float
+    #: The share of one core that other threads took.
+    background: float
     #: The guard's own report so far.
     report: dict[str, Any] | None
 
@@ -63,10 +66,16 @@ class Variant:
 
 
 def _now(device: str) -> float:
+    """On the CPU, the training thread's time. The guard's own thread wakes by the wall clock, which
+    runs faster than that while the variants share a core, so it is reported apart."""
     if device == "cpu":
-        return time.process_time()
+        return time.thread_time()
     torch.cuda.synchronize()
     return time.perf_counter()
+
+
+def _other_threads_seconds() -> float:
+    return time.process_time() - time.thread_time()
 
 
 def _peak_bytes(device: str) -> int:
@@ -78,6 +87,7 @@ def _peak_bytes(device: str) -> int:
 def _serve(name: str, workload: str, machine: Machine, pipe: Connection) -> None:
     device = machine.device
     torch.set_num_threads(1)
+    transformers.logging.set_verbosity_error()
     if device == "cpu":
         os.sched_setaffinity(0, {machine.core})
     training = Training(workload, device, machine.bf16)
@@ -96,11 +106,14 @@ def _serve(name: str, workload: str, machine: Machine, pipe: Connection) -> None
             # The peer checks even steps.
             odd = name == PEER_SAMPLED and not peer_checks
             around = [functools.partial(peer.on_step, int(odd))] if peer else []
+            wall, others = time.perf_counter(), _other_threads_seconds()
             started = _now(device)
             for _ in range(steps):
                 loss = training.step(*around)
             seconds = _now(device) - started
+            background = (_other_threads_seconds() - others) / (time.perf_counter() - wall)
             report = guard.report() if guard else None
-            pipe.send(Step(seconds, loss.item(), _peak_bytes(device), start_seconds, report))
+            peak = _peak_bytes(device)
+            pipe.send(Step(seconds, loss.item(), peak, start_seconds, background, report))
         if guard:
             guard.close()

@@ -1,12 +1,12 @@
 #include "core/governor.h"
 
 #include <cmath>
-#include <ctime>
 #include <deque>
 #include <mutex>
 #include <unordered_map>
 
 #include "core/clock.h"
+#include "core/cpu_clock.h"
 
 namespace aegis {
 namespace {
@@ -15,16 +15,9 @@ constexpr size_t kMostKinds = 4096;
 /// The weight of one more look at whether a GPU is waiting for the host.
 constexpr double kWeightOfLook = 0.05;
 
-/// The CPU time of a thread or of the process, which leaves out what other programs take.
-uint64_t cpu_nanoseconds(clockid_t whose) {
-  timespec now{};
-  clock_gettime(whose, &now);
-  return now.tv_sec * uint64_t{1'000'000'000} + now.tv_nsec;
-}
-
 struct Clocks {
   double wall = steady_seconds();
-  double process = static_cast<double>(cpu_nanoseconds(CLOCK_PROCESS_CPUTIME_ID)) * 1e-9;
+  double process = static_cast<double>(process_nanoseconds()) * 1e-9;
   double hooks = HookTime::total_seconds();
 };
 
@@ -79,7 +72,7 @@ struct Governor::State {
     // A program that sleeps, or waits for its turn, earns no budget meanwhile.
     const double wall = now.wall - then->wall;
     const double busy = device_busy ? wall : std::min(wall, now.process - then->process);
-    budget.charge(Cost::kHooks, exposure * (now.hooks - then->hooks) * busy / wall);
+    budget.charge(Cost::kHooks, exposure * (now.hooks - then->hooks));
     budget.pass(busy);
   }
 
@@ -137,7 +130,7 @@ Meter Governor::time(Cost cost, Device device, const Site* site) {
 
 Meter Governor::start(Reading reading) {
   if (reading.device.kind == DeviceKind::kCpu) {
-    reading.host_start = cpu_nanoseconds(CLOCK_THREAD_CPUTIME_ID);
+    reading.host_start = thread_nanoseconds();
     return {*this, reading};
   }
   try {
@@ -160,8 +153,7 @@ Meter Governor::start(Reading reading) {
 void Governor::finish(const Reading& reading) {
   std::optional<double> seconds;
   if (reading.host_start != 0)
-    seconds =
-        static_cast<double>(cpu_nanoseconds(CLOCK_THREAD_CPUTIME_ID) - reading.host_start) * 1e-9;
+    seconds = static_cast<double>(thread_nanoseconds() - reading.host_start) * 1e-9;
   if (reading.slot != nullptr)
     devices_.get(reading.device)->stamp(&reading.slot->end, reading.stream);
   const std::scoped_lock lock(state_->mutex);

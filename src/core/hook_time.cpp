@@ -1,24 +1,39 @@
 #include "aegis/hook_time.h"
 
 #include <atomic>
+#include <utility>
 
-#include "core/clock.h"
+#include "core/cpu_clock.h"
+#include "core/portable.h"
 
 namespace aegis {
 namespace {
 
+/// A wall clock would count the waits of a pre-empted thread. The thread's own clock takes a system
+/// call, so only one stretch in this many is timed.
+constexpr uint64_t kStretchesPerTiming = 16;
+
 std::atomic<uint64_t> total_nanoseconds = 0;
+
+struct Stretch {
+  HookTime::Owner owner = HookTime::Owner::kProgram;
+  /// Zero if it is not timed.
+  uint64_t since = 0;
+  uint64_t count = 0;
+};
 
 }  // namespace
 
 HookTime::Owner HookTime::hand_to(Owner owner) {
-  // Zero while the time is the program's.
-  thread_local uint64_t since = 0;
-  const Owner before = since == 0 ? Owner::kProgram : Owner::kHook;
+  thread_local Stretch stretch;
+  const Owner before = std::exchange(stretch.owner, owner);
   if (owner == before) return before;
-  const uint64_t now = steady_nanoseconds();
-  if (before == Owner::kHook) total_nanoseconds.fetch_add(now - since, std::memory_order_relaxed);
-  since = owner == Owner::kHook ? now : 0;
+  if (owner == Owner::kHook) {
+    if (hash_of(stretch.count++) % kStretchesPerTiming == 0) stretch.since = thread_nanoseconds();
+  } else if (const uint64_t since = std::exchange(stretch.since, 0); since != 0) {
+    total_nanoseconds.fetch_add((thread_nanoseconds() - since) * kStretchesPerTiming,
+                                std::memory_order_relaxed);
+  }
   return before;
 }
 
