@@ -100,12 +100,16 @@ def _drill_on_ranks(ranks: int, *work: Any) -> list[Row]:
 def run(
     recipe: Recipe, device: str, cases: list[Case], patience: int, progress: Progress
 ) -> list[Row]:
-    def needs(case: Case) -> tuple[str, int]:
-        return SITES[case.site].checkpoint, SITES[case.site].ranks
+    def needs(case: Case) -> tuple[str, str, int]:
+        site = SITES[case.site]
+        # The fused attention kernels take 16-bit tensors only.
+        narrowed = site.attention == "fused" and "16" not in recipe.precision
+        return "bf16-mixed" if narrowed else recipe.precision, site.checkpoint, site.ranks
 
     rows: list[Row] = []
-    for (checkpoint, ranks), group in itertools.groupby(sorted(cases, key=needs), needs):
-        work = dataclasses.replace(recipe, checkpoint=checkpoint), device, list(group), patience
+    for (precision, checkpoint, ranks), group in itertools.groupby(sorted(cases, key=needs), needs):
+        variant = dataclasses.replace(recipe, precision=precision, checkpoint=checkpoint)
+        work = variant, device, list(group), patience
         for row in _drill_all(*work) if ranks == 1 else _drill_on_ranks(ranks, *work):
             rows.append(row)
             if not progress(f"drills, {recipe.model}", len(rows) / len(cases)):

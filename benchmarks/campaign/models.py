@@ -58,7 +58,7 @@ MODELS = {
     "llama-2048-16k": _scratch("llama", (1, 16), 1024, 2048, 2048, 16, num_hidden_layers=1),
     "gpt2-768": _scratch("gpt2", (1, 4), 1024, 768, 3072, 12, vocab_size=16384),
     "llama-512": _scratch("llama", (2, 16), 256, 512, 1376, 8, num_hidden_layers=4),
-    "llama-128": _scratch("llama", (2, 2), 128, 128, 384, 4, num_key_value_heads=2),
+    "llama-128": _scratch("llama", (2, 2), 128, 128, 384, 2, num_key_value_heads=1),
     "llama-64": _scratch("llama", (2, 2), 32, 64, 64, 2, num_hidden_layers=1),
     "gpt2-128": _scratch("gpt2", (2, 32), 128, 128, 512, 4, vocab_size=1024),
     "mixtral-128": _scratch("mixtral", (4, 32), 128, 128, 256, 4, **_EXPERTS),
