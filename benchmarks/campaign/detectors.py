@@ -88,7 +88,8 @@ class BlockChecksum:
         return self.flags_block(place, place.spoilt(size))
 
     def flags_block(self, place: Place, block: torch.Tensor) -> bool:
-        draw = place.row + place.col
+        # A tuned threshold holds only for the weights that it was learnt with.
+        draw = 0 if self.tuned else place.row + place.col
         return round_off.scores(self.unit, place.a, place.b, block, draw)[0] > self.threshold
 
 
