@@ -26,8 +26,15 @@ class Seat(NamedTuple):
 
 
 def rank_in_environment() -> int | None:
-    values = (os.environ.get(name, "") for name in _RANK_VARIABLES)
-    return next((int(value) for value in values if value.isdecimal()), None)
+    return _first_number(_RANK_VARIABLES)
+
+
+def ranks_on_this_node() -> int | None:
+    """How many ranks the launcher has started here, if it says so."""
+    names = ["LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"]
+    if os.environ.get("SLURM_STEP_NUM_NODES") == "1":
+        names.append("SLURM_STEP_NUM_TASKS")
+    return _first_number(names)
 
 
 def elastic_start() -> str:
@@ -108,5 +115,9 @@ def _values(*names: str) -> str:
 
 
 def _is_above_one(name: str) -> bool:
-    value = os.environ.get(name, "")
-    return value.isdecimal() and int(value) > 1
+    return (_first_number([name]) or 0) > 1
+
+
+def _first_number(names: Sequence[str]) -> int | None:
+    values = (os.environ.get(name, "") for name in names)
+    return next((int(value) for value in values if value.isdecimal()), None)

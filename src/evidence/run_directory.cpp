@@ -1,5 +1,6 @@
 #include "evidence/run_directory.h"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -69,8 +70,13 @@ int claim_attempt(const fs::path& directory) {
 }
 
 bool found_wrong_result(const fs::path& directory, int attempt) {
+  // An NFS client remembers that a name was missing for up to a minute, or until its folder is
+  // opened.
+  const fs::path path = directory / attempt_folder(attempt);
+  if (const int folder = open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC); folder >= 0)
+    close(folder);
   std::error_code ignored;
-  return fs::exists(directory / attempt_folder(attempt) / kWrongResultMarker, ignored);
+  return fs::exists(path / kWrongResultMarker, ignored);
 }
 
 void write_acknowledgement(const fs::path& directory, const Json& record) {

@@ -100,6 +100,8 @@ void Exchange::serve_once(int wait_ms) {
     spread_hold(std::nullopt);
   lock.unlock();
 
+  if (!news.complaint.empty())
+    session_.warnings().warn("a link between ranks failed", news.complaint);
   // A rank that stops the job says so before it goes, and the gate must learn it in that order.
   for (const auto& [peer, message] : news.messages) handle(peer, message);
   for (const int peer : news.lost) {
@@ -115,7 +117,7 @@ void Exchange::serve_once(int wait_ms) {
 void Exchange::handle(int peer, const Message& message) {
   if (message.kind == Message::Kind::kStop) {
     stop(message.number);
-  } else if (message.kind >= Message::Kind::kReplicas) {
+  } else if (Message::is_report(message.kind)) {
     for (Listener* listener : listeners_) listener->receive(peer, message);
   } else {
     const std::scoped_lock lock(mutex_);

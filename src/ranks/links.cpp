@@ -22,6 +22,10 @@ constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 /// Callers that have not given the password yet, and the seconds that they have for it.
 constexpr int kMostCallers = 64;
 constexpr double kHandshakeSeconds = 30;
+/// Two for each neighbour in 16 groups and in the tree, since both ends may dial.
+constexpr size_t kMostLinks = 272;
+/// Added to the greeting, so that releases whose messages differ do not connect.
+constexpr uint64_t kProtocol = 1;
 constexpr size_t kMostUnsent = 2 * Message::kLongestBody;
 
 struct Login {
@@ -39,6 +43,13 @@ Address parse_address(const std::string& host, const std::string& port) {
   if (getaddrinfo(host.c_str(), port.c_str(), &hints, &found) != 0)
     throw std::invalid_argument(concat("'", host, "' is not a numeric address"));
   return {found, freeaddrinfo};
+}
+
+bool is_loopback(const Address& address) {
+  if (address->ai_family == AF_INET6)
+    return IN6_IS_ADDR_LOOPBACK(&reinterpret_cast<sockaddr_in6*>(address->ai_addr)->sin6_addr);
+  const in_addr_t number = reinterpret_cast<sockaddr_in*>(address->ai_addr)->sin_addr.s_addr;
+  return ntohl(number) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
 }
 
 int checked(int result, const char* action) {
@@ -91,6 +102,7 @@ Links::Links(int rank, int world, const std::string& host)
       secrets_{random_word(), random_word()},
       listener_(new_socket(parse_address(host, "0"))) {
   const Address address = parse_address(host, "0");
+  on_loopback_ = is_loopback(address);
   checked(bind(listener_.get(), address->ai_addr, address->ai_addrlen), "cannot bind a port");
   checked(listen(listener_.get(), kMostCallers), "cannot listen");
   checked(getsockname(listener_.get(), address->ai_addr, &address->ai_addrlen), "no port");
@@ -109,6 +121,7 @@ void Links::dial(int peer, const std::string& text) {
   if (!(words >> host >> port >> secrets.greeting >> secrets.password))
     throw std::invalid_argument(concat("the address of rank ", peer, " is malformed"));
   const Address address = parse_address(host, port);
+  if (is_loopback(address) && !on_loopback_) return;
   Connection& call = connections_.emplace_back(new_socket(address), Connection::Stage::kDialled);
   call.peer = peer;
   call.secrets = secrets;
@@ -133,7 +146,7 @@ std::vector<int> Links::linked() const {
 void Links::send(int rank, const Message& message) {
   Peer& peer = peers_[rank];
   // The room that reports leave free is for the gate and the order to stop.
-  const size_t room = message.kind < Message::Kind::kReplicas ? kMostUnsent : kMostUnsent / 2;
+  const size_t room = Message::is_report(message.kind) ? kMostUnsent / 2 : kMostUnsent;
   if (peer.lost || peer.output.size() + message.bytes() > room) return;
   const Message::Header header{message.kind, static_cast<uint32_t>(message.body.size()),
                                message.number};
@@ -156,7 +169,8 @@ bool Links::has_unsent() const {
 }
 
 std::vector<pollfd> Links::interests() const {
-  std::vector<pollfd> all{{listener_.get(), POLLIN, 0}};
+  std::vector<pollfd> all;
+  if (accepting_) all.push_back({listener_.get(), POLLIN, 0});
   for (const Connection& connection : connections_)
     all.push_back({connection.socket.get(), POLLIN, 0});
   for (const auto& [rank, peer] : peers_) {
@@ -168,26 +182,25 @@ std::vector<pollfd> Links::interests() const {
 
 Links::News Links::pump() {
   News news;
-  accept_callers();
+  accept_callers(news);
   for (Connection& connection : connections_) read(connection, news);
   drop_ended(news);
   for (auto& [rank, peer] : peers_) write(peer);
   return news;
 }
 
-void Links::accept_callers() {
+void Links::accept_callers(News& news) {
   using enum Connection::Stage;
   for (int turn = 0; turn < kMostCallers; ++turn) {
     const int descriptor = accept4(listener_.get(), nullptr, nullptr, kSocketFlags);
-    if (descriptor < 0) {
-      // The listener would stay ready, and the caller would spin.
-      if (errno == EMFILE || errno == ENFILE) checked(descriptor, "cannot accept a connection");
-      return;
-    }
+    accepting_ = descriptor >= 0 || would_block() || errno == ECONNABORTED;
+    if (!accepting_)
+      news.complaint = "cannot accept a connection: " + std::generic_category().message(errno);
+    if (descriptor < 0) return;
     if (std::ranges::count(connections_, kAccepted, &Connection::stage) == kMostCallers)
       connections_.erase(std::ranges::find(connections_, kAccepted, &Connection::stage));
     Connection& caller = connections_.emplace_back(descriptor, kAccepted);
-    if (!send_whole(caller.socket, secrets_.greeting)) caller.stage = kEnded;
+    if (!send_whole(caller.socket, secrets_.greeting + kProtocol)) caller.stage = kEnded;
   }
 }
 
@@ -217,13 +230,13 @@ void Links::shake_hands(Connection& connection) {
     const auto greeting = peek<uint64_t>(connection.input);
     if (!greeting) return;
     connection.input.erase(0, sizeof *greeting);
-    welcome = *greeting == connection.secrets.greeting &&
+    welcome = *greeting == connection.secrets.greeting + kProtocol &&
               send_whole(connection.socket, Login{connection.secrets.password, rank_});
   } else {
     const auto login = peek<Login>(connection.input);
     if (!login) return;
     connection.input.erase(0, sizeof *login);
-    welcome = login->password == secrets_.password && login->rank >= 0 && login->rank < world_;
+    welcome = login->password == secrets_.password && has_room_for(login->rank);
     if (welcome) connection.peer = static_cast<int>(login->rank);
   }
   connection.stage = welcome ? kOpen : kEnded;
@@ -234,10 +247,21 @@ void Links::shake_hands(Connection& connection) {
   ++traffic_.peers;
 }
 
-void Links::take_messages(Connection& connection, News& news) {
+bool Links::has_room_for(int64_t rank) const {
+  const auto is_open = [](const Connection& each) { return each.peer >= 0; };
+  return rank >= 0 && rank < world_ && rank != rank_ &&
+         std::ranges::count(connections_, rank, &Connection::peer) < 2 &&
+         std::cmp_less(std::ranges::count_if(connections_, is_open), kMostLinks);
+}
+
+void Links::take_messages(Connection& connection, News& news) const {
   std::string_view rest = connection.input;
   while (const auto header = peek<Message::Header>(rest)) {
-    if (header->body_bytes > Message::kLongestBody) connection.stage = Connection::Stage::kEnded;
+    if (!Message::is_well_formed(*header, world_)) {
+      news.complaint = concat("rank ", connection.peer, " sent a malformed message");
+      connection.stage = Connection::Stage::kEnded;
+      return;
+    }
     if (rest.size() < sizeof *header + header->body_bytes) break;
     Message message{header->kind, header->number,
                     std::string(rest.substr(sizeof *header, header->body_bytes))};

@@ -36,13 +36,16 @@ class Links {
     std::vector<std::pair<int, Message>> messages;
     /// Peers whose last connection has ended, after all of their messages.
     std::vector<int> lost;
+    /// Why a peer was hung up on, or no caller could be taken.
+    std::string complaint;
   };
 
   /// Listens on a free port of `host`, or throws.
   Links(int rank, int world, const std::string& host);
 
   [[nodiscard]] const std::string& text() const { return text_; }
-  /// Throws if the text is malformed.
+  /// Throws if the text is malformed. A loopback address is dialled only from one, since it may
+  /// be that of another machine: its rank calls instead.
   void dial(int peer, const std::string& text);
   /// Whether the peer has been reached, or a call to it is under way.
   [[nodiscard]] bool knows(int peer) const;
@@ -84,10 +87,11 @@ class Links {
     bool lost = false;
   };
 
-  void accept_callers();
+  void accept_callers(News& news);
   void read(Connection& connection, News& news);
   void shake_hands(Connection& connection);
-  static void take_messages(Connection& connection, News& news);
+  [[nodiscard]] bool has_room_for(int64_t rank) const;
+  void take_messages(Connection& connection, News& news) const;
   static void write(Peer& peer);
   void drop_ended(News& news);
 
@@ -96,6 +100,9 @@ class Links {
   Secrets secrets_;
   Socket listener_;
   std::string text_;
+  bool on_loopback_ = false;
+  /// While no descriptor can be had, the listener stays ready and must not be polled.
+  bool accepting_ = true;
   std::list<Connection> connections_;
   std::map<int, Peer> peers_;
   Traffic traffic_;

@@ -30,6 +30,18 @@ struct Message {
 
   static constexpr size_t kLongestBody = size_t{4} << 20;
 
+  [[nodiscard]] static bool is_report(Kind kind) {
+    return kind == Kind::kReplicas || kind == Kind::kResiduals;
+  }
+
+  /// Whether a rank of a job of that size can have sent it.
+  [[nodiscard]] static bool is_well_formed(const Header& header, int world) {
+    if (header.number < 0) return false;
+    if (is_report(header.kind)) return header.body_bytes <= kLongestBody;
+    return header.kind <= Kind::kHold && header.body_bytes == 0 &&
+           (header.kind != Kind::kStop || header.number < world);
+  }
+
   template <typename Entry>
   static Message of(Kind kind, int64_t step, std::span<const Entry> entries) {
     return {kind, step, {reinterpret_cast<const char*>(entries.data()), entries.size_bytes()}};

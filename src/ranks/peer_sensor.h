@@ -26,7 +26,10 @@ class PeerSensor : public Sensor, public Listener {
     Peer& peer = peers_[rank];
     peer.latest = message.number;
     if (peer.latest >= latest_) peer.late = false;
-    if (peer.reports.size() < kMostRounds) peer.reports[message.number] = message.entries<Entry>();
+    size_t bytes = message.body.size();
+    for (const auto& [step, entries] : peer.reports) bytes += entries.size() * sizeof(Entry);
+    if (peer.reports.size() < kMostRounds && bytes <= kMostUnpairedBytes)
+      peer.reports[message.number] = message.entries<Entry>();
     arrived_.notify_all();
   }
 
@@ -80,6 +83,8 @@ class PeerSensor : public Sensor, public Listener {
   static constexpr std::chrono::seconds kLongestFlush{5};
   /// A round goes on without a peer after this many seconds.
   static constexpr double kPatience = 60;
+  /// Of the reports of one peer that is ahead.
+  static constexpr size_t kMostUnpairedBytes = size_t{8} << 20;
 
   struct Peer {
     [[nodiscard]] bool has_passed(int64_t step) const { return lost || latest >= step; }

@@ -137,6 +137,30 @@ TEST_P(VotesAtBudget, OneOddGradientAmongModelParallelRanksProvesNothing) {
   EXPECT_EQ(job_.run(atomics), (Named{{1, kSuspect}}));
 }
 
+TEST_P(VotesAtBudget, UpdatesThatMayRoundDifferentlyProveNothing) {
+  const Change other_model = [](int rank, int64_t step, Look& look) {
+    spoil(1, 1)(rank, step, look);
+    look.hardware = rank == 1 ? 1 : 0;
+  };
+  EXPECT_EQ(job_.run(other_model), (Named{{1, kSuspect}}));
+  // A large parameter shows another order of summation at once, and a small one much later.
+  const Change other_kernel = [](int rank, int64_t step, Look& look) {
+    spoil(1, 1)(rank, step, look);
+    if (rank == 1 && step > 0 && look.key == 5) ++look.weight;
+  };
+  EXPECT_EQ(job_.run(other_kernel), (Named{{1, kSuspect}}));
+}
+
+TEST_P(VotesAtBudget, ShardsBesideTheReplicasCastNoDoubt) {
+  const Change shard = [](int rank, int64_t step, Look& look) {
+    spoil(1, 1)(rank, step, look);
+    if (look.key == 5 || look.key == 6) look.weight += rank;
+    if (look.key == 5) look.gradient += rank;
+    if (look.key == 6) look.gradient = 0;
+  };
+  EXPECT_EQ(job_.run(shard), (Named{{1, kCorruption}}));
+}
+
 INSTANTIATE_TEST_SUITE_P(FullAndDefault, VotesAtBudget,
                          ::testing::Values(std::nullopt, Options::kDefaultBudget));
 

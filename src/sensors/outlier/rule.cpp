@@ -16,7 +16,8 @@ OutlierRule::Result OutlierRule::observe(const Round<Residual>& round) {
   for (const Residual& mine : round.mine) {
     std::vector<float> others;
     for (const auto& [peer, report] : round.theirs) {
-      if (const Residual* theirs = round.find(peer, mine.key)) others.push_back(theirs->value);
+      const Residual* theirs = round.find(peer, mine.key);
+      if (theirs != nullptr && theirs->value >= 0) others.push_back(theirs->value);
     }
     if (others.empty()) continue;
     ++result.compared;

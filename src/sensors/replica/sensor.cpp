@@ -83,14 +83,17 @@ ReplicaSensor::Taken ReplicaSensor::take(const Parameter& parameter, Timing timi
                                          Written written) {
   const Site& site = session_.sites().find(
       {SensorId::kReplica, parameter.name, "parameter", parameter.weight.device});
+  Print weight = print(parameter.weight);
+  const std::string& model = session_.devices().get(parameter.weight.device)->identity().model;
   return {{.key = hash_of(key_of(parameter), timing),
            .settings = parameter.settings,
            .site = site.id,
            .group = parameter.group,
            .written = written != Written::kAsUsual,
            .drilled = session_.injector().fired() > 0,
-           .early = timing == Timing::kBeforeUpdate},
-          print(parameter.weight),
+           .early = timing == Timing::kBeforeUpdate,
+           .hardware = static_cast<uint16_t>(hash_text(model))},
+          std::move(weight),
           parameter.gradient.data != nullptr ? print(parameter.gradient) : nullptr};
 }
 

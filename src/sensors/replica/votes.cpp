@@ -48,8 +48,10 @@ bool Votes::compare(const Round<Look>& round, const Look& mine) {
       agree(peer, pair, mine, *theirs, round.step);
     } else {
       if (replica && is_witness(pair, mine, *theirs)) against.push_back(rank);
-      part(peer, pair, round.step);
+      part(peer, pair, mine, *theirs, round.step);
     }
+    pair.seen = true;
+    pair.gradient = mine.gradient;
   }
   if (!against.empty()) vote(round, mine, against, with, known);
   return compared;
@@ -63,12 +65,14 @@ void Votes::agree(Peer& peer, Pair& pair, const Look& mine, const Look& theirs, 
   // Weights that are averaged now and then are equal, with gradients that are not.
   if (mine.gradient != theirs.gradient) pair.shares_gradients = false;
   if (pair.agreements < kAgreements && ++pair.agreements == kAgreements) ++peer.replicas;
+  pair.was_replica |= pair.agreements == kAgreements;
   pair.last_equal = step;
   pair.weight = mine.weight;
-  pair.gradient = mine.gradient;
 }
 
-void Votes::part(Peer& peer, Pair& pair, int64_t step) const {
+void Votes::part(Peer& peer, Pair& pair, const Look& mine, const Look& theirs, int64_t step) const {
+  peer.drifts |= pair.seen && !pair.was_replica && !pair.gradients_differed &&
+                 mine.gradient != pair.gradient && mine.settings == theirs.settings;
   if (pair.agreements == 0) return;
   if (pair.agreements == kAgreements) --peer.replicas;
   pair.agreements = 0;
@@ -114,6 +118,7 @@ void Votes::vote(const Round<Look>& round, const Look& mine, const std::vector<i
     const Pair& pair = peers_.at(rank).pairs.at(mine.key);
     parting.last_equal = std::min(parting.last_equal, pair.last_equal);
     parting.inputs_equal &= !pair.gradients_differed;
+    parting.same_hardware &= round.find(rank, mine.key)->hardware == mine.hardware;
     parting.drilled |=
         parting.side != Parting::Side::kOdd && round.find(rank, mine.key)->drilled != 0;
   }
@@ -144,12 +149,14 @@ Votes::Fate Votes::decide(Parting& parting, int64_t step, int64_t total) const {
   bool alone = true;
   bool in_step = true;
   bool whole_replica = false;
+  bool drifts = false;
   for (const int rank : parting.others) {
     const Peer& peer = peers_.at(rank);
     const int64_t parted =
         peer.partings.end() - std::ranges::upper_bound(peer.partings, parting.last_equal - 1);
     if (parted > 1 && parted * kFewOf > peer.replicas) return Fate::kExplained;
     alone &= parted <= 1;
+    drifts |= peer.drifts;
     in_step &= peer.last_in_step >= parting.seen;
     whole_replica |= 4 * (peer.replicas + parted) >= 3 * total;
   }
@@ -162,6 +169,10 @@ Votes::Fate Votes::decide(Parting& parting, int64_t step, int64_t total) const {
     parting.doubt = "A few other parameters have parted too, so the program may have written them.";
   } else if (parting.side == Parting::Side::kMinority) {
     parting.doubt = "Other ranks have this rank's value, so neither side is known to be wrong.";
+  } else if (drifts) {
+    parting.doubt = "Other parameters with equal gradients have differed from the start.";
+  } else if (!parting.same_hardware) {
+    parting.doubt = "The ranks have different models of device, which may round differently.";
   } else if (!whole_replica && !parting.inputs_equal) {
     // Tensor-parallel ranks each compute such a gradient, perhaps with atomics.
     parting.doubt = "The ranks share only part of the model, and may not reduce its gradient.";

@@ -26,11 +26,13 @@ struct Look {
   /// The number of neighbours that the sender knows as replicas of it.
   uint8_t partners = 0;
   /// Not 0 if it has been written, since the last look, otherwise than it used to be.
-  uint16_t written = 0;
+  uint8_t written = 0;
   /// Not 0 if a drill has fired on the sender. It labels a finding, and has no say in one.
-  uint16_t drilled = 0;
+  uint8_t drilled = 0;
   /// 1 if it was taken before the update: the weight is then that of the step before.
   uint16_t early = 0;
+  /// A digest of the device's model.
+  uint16_t hardware = 0;
 };
 static_assert(std::has_unique_object_representations_v<Look>, "padding would be sent");
 
@@ -53,6 +55,7 @@ struct Parting {
   /// Every gradient so far was seen to be equal, so no difference can have come in with one.
   bool inputs_equal = false;
   bool gradients_equal = false;
+  bool same_hardware = true;
 
   Verdict verdict = Verdict::kSuspect;
   /// Why it is no more than suspect.
@@ -88,6 +91,8 @@ class Votes {
     /// The two have had the same gradient, and not by its being constant.
     bool shares_gradients = false;
     bool gradients_differed = false;
+    bool seen = false;
+    bool was_replica = false;
   };
   struct Peer {
     std::unordered_map<uint64_t, Pair> pairs;
@@ -97,13 +102,15 @@ class Votes {
     std::deque<int64_t> partings;
     /// The last step at which a parameter had changed and was still equal.
     int64_t last_in_step = -1;
+    /// Some parameter gets the same gradients on both, and has never stayed equal.
+    bool drifts = false;
   };
   enum class Fate : uint8_t { kOpen, kExplained, kFound };
 
   /// False if no replica had a look to compare with.
   bool compare(const Round<Look>& round, const Look& mine);
   static void agree(Peer& peer, Pair& pair, const Look& mine, const Look& theirs, int64_t step);
-  void part(Peer& peer, Pair& pair, int64_t step) const;
+  void part(Peer& peer, Pair& pair, const Look& mine, const Look& theirs, int64_t step) const;
   [[nodiscard]] bool is_witness(const Pair& pair, const Look& mine, const Look& theirs) const;
   void vote(const Round<Look>& round, const Look& mine, const std::vector<int>& against, int with,
             int partners);

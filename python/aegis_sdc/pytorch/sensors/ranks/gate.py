@@ -10,6 +10,7 @@ from torch._compile import _disable_dynamo
 
 from aegis_sdc._native import ranks as native
 from aegis_sdc.pytorch import runtime
+from aegis_sdc.pytorch.sensors.ranks.rendezvous import Rendezvous
 from aegis_sdc.pytorch.session import Session
 
 _SECONDS_VARIABLE = "AEGIS_SDC_GATE_SECONDS"
@@ -27,9 +28,9 @@ def seconds() -> float:
 
 
 class Gate:
-    def __init__(self, session: Session, ranks: native.Ranks) -> None:
+    def __init__(self, session: Session, ranks: native.Ranks, rendezvous: Rendezvous) -> None:
         self._session = weakref.proxy(session)
-        self._ranks = ranks
+        self._ranks, self._rendezvous = ranks, rendezvous
         self._absent = False
         self._in_scaler = False
         #: The optimizers that the last passage has served, and autograd's count of nodes then.
@@ -49,6 +50,7 @@ class Gate:
             self._session.native.verify()
         else:
             self._served.clear()
+            self._rendezvous.catch_up(self._session.native.steps)
             self._ranks.pass_gate()
         self.after_update(optimizer)
         self._session.stop_if_wrong()

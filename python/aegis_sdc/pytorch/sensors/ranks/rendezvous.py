@@ -7,9 +7,11 @@ from typing import Any
 
 import torch.distributed as dist
 
+from aegis_sdc import seats
 from aegis_sdc._native import ranks as native
 
 _ADDRESS_VARIABLE = "AEGIS_SDC_ADDRESS"
+_LOOPBACK = "127.0.0.1"
 #: After these steps, neighbours without a link are looked up again.
 _SECOND_CHANCES = frozenset((0, 1, 2, 4, 8))
 
@@ -46,7 +48,7 @@ class Rendezvous:
                 return
             if self._place is None:
                 self._prefix = f"aegis-sdc/{next(_generations)}/"
-                self._text = self._ranks.join(rank, world, _own_address())
+                self._text = self._ranks.join(rank, world, _own_address(world))
                 self._ranks.set_data_parallel(self._ranks.group(range(world)))
                 self._place = place
             elif place != self._place:
@@ -80,10 +82,12 @@ def _store() -> Any:
     return dist.distributed_c10d._get_default_store()
 
 
-def _own_address() -> str:
-    """That of the interface which leads to the store."""
+def _own_address(world: int) -> str:
+    """Loopback for a job on one node, and otherwise the interface that leads to the store."""
     if given := os.environ.get(_ADDRESS_VARIABLE):
         return given
+    if seats.ranks_on_this_node() == world:
+        return _LOOPBACK
     store = _store()
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
@@ -100,4 +104,4 @@ def _own_address() -> str:
                 return str(probe.getsockname()[0])
         except OSError:
             continue
-    return "127.0.0.1"
+    return _LOOPBACK

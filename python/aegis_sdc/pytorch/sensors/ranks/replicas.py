@@ -86,18 +86,19 @@ class Replicas:
             parameters, passed = [], 0
             for index, options in enumerate(optimizer.param_groups):
                 tensors, settings = options["params"], _digest(options)
-                family = (record.number << 16 | index) & 0xFFFFFFFF
+                group, family = record.number << 16 | index, _family(optimizer, options)
                 for place in range((first - passed - record.number) % stride, len(tensors), stride):
                     if tensors[place] not in self._descriptions:
                         self._describe(optimizer)
-                    parameters.append(self._parameter(tensors[place], family, place, settings))
+                    key = (group & 0xFFFFFFFF) << 32 | place
+                    parameters.append(self._parameter(tensors[place], key, settings, family))
                 passed += len(tensors)
             record.parameters = passed
             total = sum(each.parameters for each in self._records.values())
             self._ranks.show(list(filter(None, parameters)), record.early, total)
 
     def _parameter(
-        self, tensor: torch.Tensor, family: int, place: int, settings: int
+        self, tensor: torch.Tensor, key: int, settings: int, family: int
     ) -> native.Parameter | None:
         name, group, reason = self._descriptions[tensor]
         weight = None if reason else view_of(tensor)
@@ -106,7 +107,6 @@ class Replicas:
             self._ranks.count_unchecked(reason or "unsupported form")
             return None
         version = version_of(tensor) + version_of(getattr(tensor, "_local_tensor", tensor))
-        key = family << 32 | place
         return native.Parameter(key, name, group, weight, gradient, version, settings, family)
 
     def _describe(self, optimizer: torch.optim.Optimizer) -> None:
@@ -163,6 +163,16 @@ def _leaves_weights_at_rest(optimizer: torch.optim.Optimizer) -> bool:
     """Another optimizer, or a hook, may start to gather parameters and not wait for that."""
     own = str(getattr(type(optimizer).step, "__module__", "")).startswith("torch.optim.")
     return own and not getattr(optimizer, "_optimizer_step_post_hooks", None)
+
+
+def _family(optimizer: torch.optim.Optimizer, options: dict[str, Any]) -> int:
+    """An update writes a parameter once, and once more for options such as weight decay."""
+    in_use = [
+        name
+        for name, value in options.items()
+        if isinstance(value, int | float) and value and not name.endswith("lr")
+    ]
+    return zlib.crc32(repr((type(optimizer).__name__, in_use)).encode())
 
 
 def _digest(options: dict[str, Any]) -> int:
