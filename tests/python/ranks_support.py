@@ -21,6 +21,7 @@ import torch.distributed as dist
 import aegis_sdc
 from aegis_sdc.pytorch import runtime
 
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 _LONGEST_JOB_SECONDS = 240
 
 
@@ -30,6 +31,7 @@ class Rank:
     world: int
     folder: str
     port: int
+    device: str = "cpu"
 
     def init(self):
         store = dist.TCPStore("127.0.0.1", self.port, is_master=False)
@@ -46,9 +48,16 @@ class Rank:
         return aegis_sdc.protect(Path(self.folder) / "run", **defaults | options)
 
     def batch(self, step, rows=8, width=16):
-        return torch.randn(
-            rows, width, generator=torch.Generator().manual_seed(100 * step + self.rank)
-        )
+        generator = torch.Generator().manual_seed(100 * step + self.rank)
+        return torch.randn(rows, width, generator=generator).to(self.device)
+
+    def record(self, result):
+        (Path(self.folder) / f"result-{self.rank}.json").write_text(json.dumps(result))
+
+    def leave(self, result):
+        """At once, whatever the other ranks are doing."""
+        self.record(result)
+        os._exit(0)
 
 
 @dataclasses.dataclass
@@ -60,15 +69,20 @@ class Outcome:
 
 class Jobs:
     def __init__(self):
-        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        # CUDA cannot be used after a fork, if the parent has asked the driver for its devices.
+        environment = os.environ | LOOPBACK | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self._parent = subprocess.Popen([sys.executable, __file__], env=environment, **pipes)
 
-    def run(self, program, world, folder, *, may_fail=False, **arguments):
-        """With `may_fail`, ranks leave as an interpreter does, and their codes are not checked."""
+    def run(self, program, world, folder, *, may_fail=False, device="cpu", imports=(), **arguments):
+        """With `may_fail`, ranks leave as an interpreter does, and their codes are not checked.
+
+        `imports` names modules that are imported once for all ranks, and for this job alone.
+        """
         store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-        order = [program.__module__, program.__name__, world, str(folder), store.port]
-        print(json.dumps([*order, may_fail, arguments]), file=self._parent.stdin, flush=True)
+        shared = [world, str(folder), store.port, device]
+        order = [program.__module__, program.__name__, imports, shared, may_fail, arguments]
+        print(json.dumps(order), file=self._parent.stdin, flush=True)
         codes = json.loads(self._parent.stdout.readline())
         assert may_fail or codes == [0] * world
         files = (folder / f"result-{rank}.json" for rank in range(world))
@@ -129,34 +143,50 @@ def traffic():
 
 
 def _be_rank(program, me, may_fail, arguments):
-    os.dup2(2, 1)
-    os.environ["RANK"] = str(me.rank)
+    os.environ.update(RANK=str(me.rank), LOCAL_RANK=str(me.rank), WORLD_SIZE=str(me.world))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(me.port))
     signal.alarm(_LONGEST_JOB_SECONDS)
-    result = program(me, **arguments)
-    (Path(me.folder) / f"result-{me.rank}.json").write_text(json.dumps(result))
+    me.record(program(me, **arguments))
     if may_fail:
         sys.exit()
     dist.barrier()
     os._exit(0)
 
 
+def _run_job(answers, program, shared, may_fail, arguments):
+    gc.freeze()
+    children = []
+    for rank in range(shared[0]):
+        if (child := os.fork()) == 0:
+            _be_rank(program, Rank(rank, *shared), may_fail, arguments)
+        children.append(child)
+    print(json.dumps([_exit_code(child) for child in children]), file=answers, flush=True)
+
+
+def _exit_code(child):
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
 def _serve():
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
     # What every rank would otherwise import and install for itself.
-    with tempfile.TemporaryDirectory() as out, aegis_sdc.protect(out):
-        weight = torch.ones(1, requires_grad=True)
-        weight.grad = torch.ones(1)
-        torch.optim.Adam([weight]).step()
+    importlib.import_module("torch._dynamo")
+    with tempfile.TemporaryDirectory() as out:
+        aegis_sdc.protect(out).close()
     for line in sys.stdin:
-        module, name, world, folder, port, may_fail, arguments = json.loads(line)
+        module, name, imports, *job = json.loads(line)
         program = getattr(importlib.import_module(module), name)
-        gc.freeze()
-        children = []
-        for rank in range(world):
-            if (child := os.fork()) == 0:
-                _be_rank(program, Rank(rank, world, folder, port), may_fail, arguments)
-            children.append(child)
-        codes = [os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children]
-        print(json.dumps(codes), flush=True)
+        if not imports:
+            _run_job(answers, program, *job)
+        elif (leader := os.fork()) == 0:
+            for each in imports:
+                importlib.import_module(each)
+            _run_job(answers, program, *job)
+            os._exit(0)
+        elif code := _exit_code(leader):
+            print(json.dumps([code]), file=answers, flush=True)
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ def stopped_state(me, kind, model):
         optimizers = [torch.optim.LBFGS(parameters, max_iter=1)]
     else:
         optimizers = [torch.optim.AdamW(parameters, fused=kind == "fused")]
-    scaler = torch.amp.GradScaler("cpu", enabled=kind == "scaler")
+    scaler = torch.amp.GradScaler(me.device, enabled=kind == "scaler")
     step, clean = 0, []
 
     def closure():
@@ -66,15 +66,15 @@ def gated(me):
         # In the backward pass no rank is stopped before it has joined the all-reduce.
         inject = f"site=matmul:wgrad,step={FAULTY_STEP},rank=2,value=add:0.1"
         guard = me.protect(on_sdc="stop", gate=True, inject=inject)
-        results[kind] = stopped_state(me, kind, DistributedDataParallel(mlp()))
+        results[kind] = stopped_state(me, kind, DistributedDataParallel(mlp().to(me.device)))
         with pytest.raises(WrongResult):
             guard.close()
         results[kind] += [len(guard.findings), list(guard.report()["warnings"])]
     return results
 
 
-def test_every_rank_keeps_the_last_clean_state(jobs, tmp_path):
-    for rank, results in enumerate(jobs.run(gated, 3, tmp_path).results):
+def test_every_rank_keeps_the_last_clean_state(jobs, tmp_path, device):
+    for rank, results in enumerate(jobs.run(gated, 3, tmp_path, device=device).results):
         assert results == {kind: [FAULTY_STEP, True, int(rank == 2), []] for kind in KINDS}
 
 

@@ -24,7 +24,7 @@ class OwnAdam(torch.optim.Adam):
 
 def data_parallel(me, steps=8, stack="ddp", **options):
     guard = me.protect(**options)
-    model, reduce = mlp(), lambda step: None
+    model, reduce = mlp().to(me.device), lambda step: None
     if stack == "hsdp":
         mesh = init_device_mesh("cpu", (me.world // 2, 2), mesh_dim_names=("replicate", "shard"))
         fully_shard(model, mesh=mesh)
@@ -66,8 +66,9 @@ def test_a_majority_names_the_odd_rank_and_the_step(jobs, tmp_path, stack, world
     assert finding["last_clean"]["step"] == 3
 
 
-def test_two_replicas_are_both_named_and_neither_is_blamed(jobs, tmp_path):
-    outcome = jobs.run(data_parallel, 2, tmp_path, inject="site=weight,step=2,rank=1")
+def test_two_replicas_are_both_named_and_neither_is_blamed(jobs, tmp_path, device):
+    inject = "site=weight,step=2,rank=1"
+    outcome = jobs.run(data_parallel, 2, tmp_path, device=device, inject=inject)
     assert verdicts(outcome) == [("corruption", 0, 2), ("corruption", 1, 2)]
     report = json.loads(_native.read_report(outcome.out))
     assert [(each["drill"], each["blame"]) for each in report["findings"]] == [
@@ -147,9 +148,9 @@ def test_a_large_job_finds_replicas_through_their_group(jobs, tmp_path):
         assert result["traffic"]["messages"] <= 6 * 19
 
 
-def test_a_rank_whose_residuals_stand_out_is_suspect(jobs, tmp_path):
+def test_a_rank_whose_residuals_stand_out_is_suspect(jobs, tmp_path, device):
     inject = "site=matmul:forward,always,step=2,rank=1,value=add:0.1"
-    outcome = jobs.run(data_parallel, 3, tmp_path, inject=inject)
+    outcome = jobs.run(data_parallel, 3, tmp_path, device=device, inject=inject)
     assert set(verdicts(outcome, "outlier")) == {("suspect", 1, 2)}
     assert {rank for _, rank, _ in verdicts(outcome)} == {1}
     for finding in outcome.results[1]["findings"]:
