@@ -9,7 +9,7 @@ import torch
 import transformers
 
 
-def train(folder: str, steps: int = 8) -> torch.nn.Module:
+def train(folder: str, steps: int = 8, **options: object) -> torch.nn.Module:
     transformers.set_seed(0)
     config = transformers.LlamaConfig(
         vocab_size=256,
@@ -21,7 +21,7 @@ def train(folder: str, steps: int = 8) -> torch.nn.Module:
     model = transformers.LlamaForCausalLM(config)
     text = [{"input_ids": row, "labels": row} for row in torch.randint(256, (64, 32))]
     arguments = transformers.TrainingArguments(
-        folder, max_steps=steps, save_steps=2, use_cpu=not torch.cuda.is_available(), report_to=[]
+        folder, max_steps=steps, save_steps=2, report_to=[], **options
     )
     transformers.Trainer(model, arguments, train_dataset=text).train()
     return model

@@ -44,6 +44,9 @@ struct Turn {
 /// When parameters are shown. Nothing else may be writing them then.
 enum class Timing : uint8_t { kAfterUpdate, kBeforeUpdate };
 
+/// What ranks meet at the gate for. A save may be a last one, so it waits for at most 5 s.
+enum class Occasion : uint8_t { kUpdate, kSave };
+
 /// What this process has sent.
 struct Traffic {
   uint64_t messages = 0;
@@ -96,7 +99,7 @@ class AEGIS_API Ranks {
 
   /// Settles this rank's checks and waits until every other rank has done so, or one has found a
   /// wrong result. Ask `Guard::must_stop` afterwards.
-  void pass_gate();
+  void pass_gate(Occasion occasion = Occasion::kUpdate);
   /// While absent, this rank takes no steps, and the gate does not wait for it.
   void set_absent(bool absent);
 

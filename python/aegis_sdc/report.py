@@ -49,7 +49,7 @@ def blind_spots(coverage: Mapping[str, Any]) -> str:
         "matmuls": "matmul" not in coverage,
         "attention": "attention" not in coverage,
         f"convolutions, norms and other element-wise work{segments}": True,
-        "the optimizer, collectives": "replica" not in coverage,
+        "the optimizer, collectives": not coverage.get("replica", {}).get("checked"),
         "Triton and custom kernels, flex_attention, matmuls that Inductor generates": True,
         "and replays of CUDA graphs": True,
     }

@@ -62,6 +62,8 @@ void bind_ranks(nb::module_& parent) {
       .def("drill",
            [](Ranks& self, const RawTensor& weight) { call_library([&] { self.drill(weight); }); })
       .def("pass_gate", [](Ranks& self) { call_library([&] { self.pass_gate(); }); })
+      .def("meet_before_save",
+           [](Ranks& self) { call_library([&] { self.pass_gate(Occasion::kSave); }); })
       .def("set_absent", &Ranks::set_absent)
       .def("warn", &Ranks::warn)
       .def("abandon", [](nb::handle self) { self.inc_ref(); })

@@ -20,9 +20,13 @@ std::string device(const Json& finding) {
   return words;
 }
 
-const char* advice(Verdict verdict, bool drill) {
+const char* advice(Verdict verdict, bool drill, bool tie = false) {
   if (drill && verdict != Verdict::kUnrepeatable) {
     return "This run was a drill with an injected fault, so leave the device in service.";
+  }
+  if (tie && verdict == Verdict::kCorruption) {
+    return "Run preflight on both replicas' devices, and resume from a checkpoint saved no later "
+           "than the last clean step.";
   }
   switch (verdict) {
     case Verdict::kCorruption:
@@ -76,7 +80,10 @@ std::string advise(const Json& finding, const Json& last_clean) {
   const Json& blame = finding.at("blame");
   if (blame.is_null()) return advice(Verdict::kSuspect, false);
   const std::string action =
-      blame == "device" ? concat("Take ", device_name(finding), " out of service.")
+      blame == "device"             ? concat("Take ", device_name(finding), " out of service.")
+      : finding.value("tie", false) ? concat("Keep jobs off ", device_name(finding),
+                                             " and its replica until preflight or a "
+                                             "run with three replicas tells them apart.")
       : blame == "software"
           ? "Leave the devices in service, and look at the libraries and the driver."
           : concat("Keep jobs off ", device_name(finding),
@@ -101,7 +108,7 @@ std::string describe(Verdict verdict, const Json& finding, const std::filesystem
     words += "\n  Last clean: " + describe_moment(finding["last_clean"]);
   if (finding["evidence"].is_string())
     words += "\n  Evidence:   " + (directory / text(finding, "evidence")).string();
-  return concat(words, "\n  Next:       ", advice(verdict, drill));
+  return concat(words, "\n  Next:       ", advice(verdict, drill, finding.value("tie", false)));
 }
 
 }  // namespace aegis

@@ -15,6 +15,7 @@ constexpr double kFarewellSeconds = 2;
 constexpr double kLongestHold = 20;
 constexpr double kHoldsPerLimit = 4;
 constexpr int kMostTimeouts = 3;
+constexpr double kSaveSeconds = 5;
 
 }  // namespace
 
@@ -155,7 +156,7 @@ void Exchange::stop(std::optional<int64_t> origin) {
   on_stop_();
 }
 
-void Exchange::pass_gate() {
+void Exchange::pass_gate(Occasion occasion) {
   std::unique_lock lock(mutex_);
   verifying_since_ = steady_seconds();
   lock.unlock();
@@ -166,7 +167,9 @@ void Exchange::pass_gate() {
   verifying_since_.reset();
   if (stops || !links_ || timeouts_in_a_row_ == kMostTimeouts) return;
 
-  const bool opened = wait_at_gate(lock);
+  const bool saves = occasion == Occasion::kSave;
+  const double seconds = saves ? std::min(gate_seconds_, kSaveSeconds) : gate_seconds_;
+  const bool opened = wait_at_gate(lock, seconds);
   if (stopping_) return;
   timeouts_in_a_row_ = opened ? 0 : timeouts_in_a_row_ + 1;
   if (!opened)
@@ -176,17 +179,18 @@ void Exchange::pass_gate() {
                              "some rank has stayed away from it three times in a row");
   } else if (!opened || !gate_->whole()) {
     session_.warnings().warn(
-        "a step was applied before every rank had passed the gate",
-        opened ? "a rank has ended" : concat("a rank stayed away for ", gate_seconds_, " s"));
+        saves ? "a checkpoint was saved before every rank had settled its checks"
+              : "a step was applied before every rank had passed the gate",
+        opened ? "a rank has ended" : concat("a rank stayed away for ", seconds, " s"));
   }
 }
 
-bool Exchange::wait_at_gate(std::unique_lock<std::mutex>& lock) {
+bool Exchange::wait_at_gate(std::unique_lock<std::mutex>& lock, double seconds) {
   const double arrived = steady_seconds();
   gate_->set(Gate::Stand::kWaiting);
   while (gate_->stand() == Gate::Stand::kWaiting && !stopping_ && links_) {
-    const double deadline = std::min(std::max(arrived, last_hold_) + gate_seconds_,
-                                     arrived + kLongestHold * gate_seconds_);
+    const double deadline =
+        std::min(std::max(arrived, last_hold_) + seconds, arrived + kLongestHold * seconds);
     const double left = deadline - steady_seconds();
     if (left <= 0) break;
     changed_.wait_for(lock, std::chrono::duration<double>(left));

@@ -44,7 +44,7 @@ class Exchange final : public Peers {
 
   void send(int peer, const Message& message);
 
-  void pass_gate();
+  void pass_gate(Occasion occasion);
   void set_absent(bool absent);
 
   void announce_stop() override { stop(std::nullopt); }
@@ -63,7 +63,7 @@ class Exchange final : public Peers {
   void stop(std::optional<int64_t> origin);
   void spread_hold(std::optional<int> from);
   /// Whether the gate opened.
-  bool wait_at_gate(std::unique_lock<std::mutex>& lock);
+  bool wait_at_gate(std::unique_lock<std::mutex>& lock, double seconds);
 
   Session& session_;
   const double gate_seconds_;

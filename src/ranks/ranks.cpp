@@ -80,7 +80,7 @@ bool Ranks::drills_weights() const { return state_->session->injector().aims_at(
 
 void Ranks::drill(const RawTensor& weight) { state_->replicas->drill(weight); }
 
-void Ranks::pass_gate() { state_->exchange->pass_gate(); }
+void Ranks::pass_gate(Occasion occasion) { state_->exchange->pass_gate(occasion); }
 
 void Ranks::set_absent(bool absent) { state_->exchange->set_absent(absent); }
 

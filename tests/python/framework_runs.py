@@ -1,20 +1,18 @@
-"""Runs one of examples/frameworks plainly, protected, and with a fault.
+"""Runs one of examples/frameworks on a job's ranks: plainly, protected, and with a fault.
 
-As a program, it takes the framework and a folder. Megatron-Core and torchtitan need one of their
-own, because they change PyTorch's settings and must be talked into using the CPU.
+Megatron-Core and torchtitan must be talked into using the CPU.
 """
 
 import contextlib
+import functools
 import importlib
 import json
 import os
-import sys
 import types
 from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import aegis_sdc
 from support import same_state
@@ -29,21 +27,56 @@ def example(name):
         return importlib.import_module(name)
 
 
-def run_three_ways(train, folder):
+def run_three_ways(me, framework):
+    """Returns whether protection kept the bits, and leaves two run directories."""
+    folder = Path(me.folder)
+    (folder / str(me.rank)).mkdir()
+    os.chdir(folder / str(me.rank))
+    os.environ.update(CUDA_VISIBLE_DEVICES="", LOCAL_WORLD_SIZE=str(me.world))
+    torch._dynamo.config.disable = True
+    me.init()
+    train = globals()[framework]()
+
     def state(name):
         weights = train(str(folder / name)).state_dict().values()
         local = [getattr(w, "to_local", w.detach)() for w in weights if torch.is_tensor(w)]
         return [*local, torch.get_rng_state()]
 
     plain = state("plain")
-    with aegis_sdc.protect(folder / "healthy", budget="full"):
-        assert same_state(plain, state("healthy-saves"))
-    drill = f"site=matmul,step={FAULTY_STEP},value=add:0.5"
-    with (
-        pytest.raises(aegis_sdc.WrongResult),
-        aegis_sdc.protect(folder / "faulty", budget="full", inject=drill),
-    ):
-        state("faulty-saves")
+    with aegis_sdc.protect(folder / "healthy", budget="full") as guard:
+        unchanged = same_state(plain, state("healthy-saves"))
+        guard.verify()
+        torch.distributed.barrier()
+    drill = f"site=matmul:wgrad,step={FAULTY_STEP},rank=1,value=add:0.5"
+    try:
+        with aegis_sdc.protect(folder / "faulty", budget="full", inject=drill):
+            state("faulty-saves")
+    except BaseException as error:
+        # Whatever else a rank raises, because the other has gone.
+        me.leave([unchanged, type(error).__name__])
+    return [unchanged, None]
+
+
+def transformers():
+    return functools.partial(example("hf_trainer").train, use_cpu=True, disable_tqdm=True)
+
+
+def lightning():
+    from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+
+    def train(folder):
+        quiet = {"enable_progress_bar": False, "enable_model_summary": False}
+        ranks = {"accelerator": "cpu", "devices": 2, "plugins": TorchElasticEnvironment()}
+        return example("lightning_module").train(folder, **quiet, **ranks)
+
+    return train
+
+
+def on_the_host(create):
+    def creating(*args, device=None, **kwargs):
+        return create(*args, device="cpu" if device == "cuda" else device, **kwargs)
+
+    return creating
 
 
 def megatron():
@@ -52,6 +85,12 @@ def megatron():
 
     module = example("megatron_core")
     torch.cuda.current_device = lambda: "cpu"
+    torch.cuda.current_stream = torch.cuda.synchronize = lambda: None
+    torch.zeros, torch.tensor = on_the_host(torch.zeros), on_the_host(torch.tensor)
+    type_of = torch.Tensor.type
+    torch.Tensor.type = lambda x, *to: (
+        type_of(x, *to) if to else type_of(x).replace("torch.", "torch.cuda.")
+    )
     tensor_parallel.model_parallel_cuda_manual_seed = lambda seed: None
     tracker = types.SimpleNamespace(fork=contextlib.nullcontext)
     tensor_parallel.get_cuda_rng_tracker = lambda: tracker
@@ -72,7 +111,7 @@ class HostAsDevice:
         return {}
 
     def device_count(self):
-        return 1
+        return 2
 
     def __getattr__(self, _name):
         return lambda *args: None
@@ -134,11 +173,3 @@ def torchtitan():
         return trainer.engine.model_parts[0]
 
     return train
-
-
-if __name__ == "__main__":
-    os.chdir(sys.argv[2])
-    os.environ["LOCAL_RANK"] = "0"
-    dist.init_process_group("gloo", f"file://{Path.cwd()}/store", rank=0, world_size=1)
-    run_three_ways({"megatron": megatron, "torchtitan": torchtitan}[sys.argv[1]](), Path.cwd())
-    dist.destroy_process_group()

@@ -1,66 +1,53 @@
 """The recipes of docs/frameworks.md, with the real packages."""
 
-import functools
 import importlib.util
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 import aegis_sdc
-import framework_runs
-from framework_runs import FAULTY_STEP, example, run_three_ways
+from framework_runs import FAULTY_STEP, run_three_ways
 from support import batch_of_text, llama, same_bits, verdicts, watching
 
-
-def assert_protected(folder, before, after):
-    """`before` is saved after 2 steps, and `after` would be saved right after the faulty one."""
-    healthy = aegis_sdc.read_report(folder / "healthy")
-    assert (healthy["findings"], healthy["steps"]) == ([], 8)
-    assert healthy["coverage"]["matmul"]["checked"] >= 40
-    assert (healthy["checkpoints"], healthy["checkpoint"]["steps"]) == (4, 8)
-    assert (folder / "healthy-saves" / after).exists()
-
-    faulty = aegis_sdc.read_report(folder / "faulty")
-    assert [(f["verdict"], f["step"]) for f in faulty["findings"]] == [("corruption", FAULTY_STEP)]
-    named = faulty["checkpoint"]["paths"]
-    assert any(Path(path).is_relative_to(folder / "faulty-saves" / before) for path in named)
-    assert all(map(os.path.exists, named))
-    assert not (folder / "faulty-saves" / after).exists()
+#: The slow imports; what is saved after 2 steps; what would be saved right after the faulty one.
+FRAMEWORKS = {
+    "transformers": (
+        ["accelerate", "transformers.trainer", "transformers.models.llama.modeling_llama"],
+        "checkpoint-2",
+        "checkpoint-4",
+    ),
+    "lightning": (["lightning"], "step=2.ckpt", "step=4.ckpt"),
+    "megatron": (["megatron.core"], "iter_2", "iter_4/metadata.json"),
+    "torchtitan": (["torchtitan"], "checkpoint/step-2", "checkpoint/step-4/.metadata"),
+}
 
 
-@pytest.mark.filterwarnings("ignore:.*pin_memory")
-def test_hugging_face_trainer(tmp_path):
-    pytest.importorskip("accelerate")
-    run_three_ways(example("hf_trainer").train, tmp_path)
-    assert_protected(tmp_path, "checkpoint-2", "checkpoint-4/model.safetensors")
-
-
-@pytest.mark.filterwarnings("ignore:.*(many workers|LeafSpec)")
-def test_lightning(tmp_path):
-    pytest.importorskip("lightning")
-    quiet = {"enable_progress_bar": False, "enable_model_summary": False, "devices": 1}
-    run_three_ways(functools.partial(example("lightning_module").train, **quiet), tmp_path)
-    assert_protected(tmp_path, "step=2.ckpt", "step=4.ckpt")
-
-
-@pytest.mark.parametrize(
-    ("package", "before", "after"),
-    [
-        ("megatron", "iter_2", "iter_4/metadata.json"),
-        ("torchtitan", "checkpoint/step-2", "checkpoint/step-4/.metadata"),
-    ],
-)
-def test_frameworks_that_are_made_for_gpus(tmp_path, package, before, after):
-    if importlib.util.find_spec(package) is None:
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_a_fault_on_the_second_rank_stops_the_next_save(jobs, tmp_path, framework):
+    imports, before, after = FRAMEWORKS[framework]
+    if importlib.util.find_spec(package := imports[0].partition(".")[0]) is None:
         pytest.skip(f"needs {package}")
-    on_cpu = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "TORCH_COMPILE_DISABLE": "1"}
-    line = [sys.executable, framework_runs.__file__, package, tmp_path]
-    subprocess.run(line, check=True, timeout=600, env=os.environ | on_cpu)
-    assert_protected(tmp_path, before, after)
+    first, second = jobs.run(
+        run_three_ways, 2, tmp_path, imports=imports, framework=framework
+    ).results
+    assert (first[0], second) == (True, [True, "WrongResult"])
+    assert first[1] is not None
+
+    healthy = aegis_sdc.read_report(tmp_path / "healthy")
+    assert (healthy["findings"], healthy["warnings"], healthy["steps"]) == ([], {}, 8)
+    assert healthy["coverage"]["matmul"]["checked"] >= 80
+    assert (healthy["checkpoints"], healthy["checkpoint"]["steps"]) == (4, 8)
+    assert (tmp_path / "healthy-saves" / after).exists()
+
+    faulty = aegis_sdc.read_report(tmp_path / "faulty")
+    found = [(each["verdict"], each["rank"], each["step"]) for each in faulty["findings"]]
+    assert found == [("corruption", 1, FAULTY_STEP)]
+    named = faulty["checkpoint"]["paths"]
+    assert any(Path(path).is_relative_to(tmp_path / "faulty-saves" / before) for path in named)
+    assert all(map(os.path.exists, named))
+    assert not (tmp_path / "faulty-saves" / after).exists()
 
 
 def test_generation_is_checked_without_an_optimizer(device, out):

@@ -46,6 +46,10 @@ class Checkpoints:
     def settle(self) -> None:
         self._session.native.verify()
 
+    def settle_every_rank(self) -> None:
+        """For a save that all ranks come to."""
+        self._session.sensors["ranks"].native.meet_before_save()
+
     def stop_if_wrong(self) -> None:
         """Another rank's wrong result has reached these weights too."""
         session = self._session

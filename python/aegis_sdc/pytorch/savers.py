@@ -153,6 +153,20 @@ def _watching(
     return save
 
 
+def _meeting_first(save_checkpoint: Function) -> Function:
+    """A trainer calls this on every rank, though the first may be the only one to write."""
+
+    @hidden_from_compiler
+    def meet_and_save(*args: Any, **kwargs: Any) -> Any:
+        session = runtime.active
+        if session is not None and session.checkpoints.may_settle(waits_anyway=True):
+            session.checkpoints.settle_every_rank()
+            session.checkpoints.stop_if_wrong()
+        return save_checkpoint(*args, **kwargs)
+
+    return meet_and_save
+
+
 def _completing(write_config: Function) -> Function:
     """Megatron writes this file last, also when it saves in the background."""
 
@@ -188,9 +202,16 @@ _SAVERS: list[tuple[str, str, Callable[[dict[str, Any]], Save | None], Ending]] 
     ),
     (_MEGATRON, "save", _megatron, _ends_elsewhere),
 ]
+_TRAINERS = {
+    "transformers.trainer": "Trainer._save_checkpoint",
+    "lightning.pytorch.trainer.trainer": "Trainer.save_checkpoint",
+    "pytorch_lightning.trainer.trainer": "Trainer.save_checkpoint",
+}
 
 
 def install() -> None:
+    for module, name in _TRAINERS.items():
+        wrap_on_import(module, name, _meeting_first)
     for module, name, describe, ending in _SAVERS:
         wrap_on_import(module, name, functools.partial(_watching, describe, ending))
     wrap_on_import(_MEGATRON, "save_config", _completing)
