@@ -6,11 +6,8 @@ device's time: references are worked out on a thread of their own.
 """
 
 import json
-import sys
 import tempfile
 import time
-import traceback
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -21,67 +18,57 @@ from torch.distributed import pipelining
 from torch.distributed.pipelining import schedules
 
 import aegis_sdc
-from aegis_sdc.pytorch.sensors import matmul
 
 RANKS = 4
-WIDTH = 384
+WIDTH = 128
 MICROBATCHES = 8
-STEPS = 12
+STEPS = 20
 FORWARD_SECONDS = 0.04
 DRILL = "site=matmul,rate=0.025,value=add:0.5,step=1"
 #: Each schedule, with its stages per rank.
 SCHEDULES = {"ScheduleGPipe": 1, "Schedule1F1B": 1, "ScheduleInterleaved1F1B": 2}
-PLACES = {"bubble_and_wait": "in_bubbles", "_end_step": "between_steps"}
 #: A stage that waits this long between a replay and its next work was not delayed by the replay.
 STILL_IDLE_SECONDS = 0.005
 
 
 class Probe:
-    """Sits under the library's own hooks, and sorts the replayed kernels by where they run."""
+    """Sits under the library's hook, and counts the replays after which a stage still waits."""
 
     def __init__(self) -> None:
-        self.kernels: Counter[str] = Counter()
-        self._since_compute = 0
-        self._kernel, self._wait = matmul.own_kernel, schedules._wait_batch_p2p
-        vars(matmul)["own_kernel"] = lambda *args: self._replay(*args)
+        self.guard: aegis_sdc.Guard | None = None
+        self.counted = self.still_idle = 0
+        self._wait = schedules._wait_batch_p2p
         vars(schedules)["_wait_batch_p2p"] = lambda work: self._waiting(work)
 
-    def compute(self, seconds: float) -> None:
-        self._since_compute = 0
-        time.sleep(seconds)
-
-    def _replay(self, *args: Any) -> None:
-        callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe())}
-        place = next((PLACES[name] for name in PLACES.keys() & callers), "elsewhere")
-        self.kernels[place] += 1
-        self._since_compute += place != "elsewhere"
-        self._kernel(*args)
-
     def _waiting(self, work: list[dist.Work]) -> None:
+        assert self.guard is not None
+        # A plain list is a wait that is not offered as a bubble.
+        plain = type(work) is list
+        total = self.counted if plain else self.guard.report()["replays"]["in_bubbles"]
         start = time.perf_counter()
         self._wait(work)
         if time.perf_counter() - start > STILL_IDLE_SECONDS:
-            self.kernels["in_idle_time"] += self._since_compute
-            self._since_compute = 0
+            self.still_idle += total - self.counted
+        self.counted = total
 
 
 class Stage(nn.Sequential):
-    def __init__(self, probe: Probe, seconds: float) -> None:
+    def __init__(self, seconds: float) -> None:
         super().__init__(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH))
-        self._probe, self._seconds = probe, seconds
+        self._seconds = seconds
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        self._probe.compute(self._seconds)
+        time.sleep(self._seconds)
         output: torch.Tensor = super().forward(input)  # type: ignore[no-untyped-call]
         if output.requires_grad:
-            output.register_hook(lambda _: self._probe.compute(2 * self._seconds))
+            output.register_hook(lambda _: time.sleep(2 * self._seconds))
         return output
 
 
-def train(kind: str, rank: int, probe: Probe) -> None:
+def train(kind: str, rank: int) -> None:
     count, cpu = RANKS * SCHEDULES[kind], torch.device("cpu")
     own = SCHEDULES[kind]
-    parts = nn.ModuleList(Stage(probe, FORWARD_SECONDS / own) for _ in range(own))
+    parts = nn.ModuleList(Stage(FORWARD_SECONDS / own) for _ in range(own))
     stages = [
         pipelining.PipelineStage(part, rank + RANKS * n, count, cpu) for n, part in enumerate(parts)
     ]
@@ -101,10 +88,11 @@ def run_rank(rank: int, folder: Path) -> None:
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
     probe = Probe()
     for kind in SCHEDULES:
-        probe.kernels.clear()
-        with aegis_sdc.protect(folder / kind, budget="full", on_sdc="report", inject=DRILL):
-            train(kind, rank, probe)
-        (folder / f"{kind}-{rank}.json").write_text(json.dumps(probe.kernels))
+        probe.counted = probe.still_idle = 0
+        probe.guard = aegis_sdc.protect(folder / kind, budget="full", on_sdc="report", inject=DRILL)
+        with probe.guard:
+            train(kind, rank)
+        (folder / f"{kind}-{rank}.json").write_text(json.dumps(probe.still_idle))
     dist.destroy_process_group()
 
 
@@ -113,14 +101,11 @@ def summarise(kind: str, folder: Path) -> dict[str, Any]:
     confirmed = sum(finding["verdict"] == "corruption" for finding in report["findings"])
     if not 0 < confirmed == report["injected"]:
         raise RuntimeError(f"{kind}: {confirmed} of {report['injected']} faults were confirmed")
-    kernels: Counter[str] = Counter()
-    for path in folder.glob(f"{kind}-*.json"):
-        kernels.update(json.loads(path.read_text()))
-    # The drill uses the same kernel, twice for each fault.
-    kernels["elsewhere"] -= 2 * confirmed
-    total = kernels.total() - kernels["in_idle_time"]
-    shares = {place: round(number / total, 2) for place, number in sorted(kernels.items())}
-    return {"schedule": kind, "faults": confirmed, "replayed_kernels": total, "shares": shares}
+    total = sum(report["replays"].values())
+    idle = sum(json.loads(path.read_text()) for path in folder.glob(f"{kind}-*.json"))
+    places = report["replays"] | {"in_bubbles_and_still_idle": idle}
+    shares = {place: round(number / total, 2) for place, number in places.items()}
+    return {"schedule": kind, "faults": confirmed, "replays": total, "shares": shares}
 
 
 def main() -> None:

@@ -12,6 +12,8 @@ namespace {
 constexpr double kOverdueSeconds = 2;
 /// And after this many it is given up.
 constexpr double kLongestWait = 600;
+/// A program that has offered no bubble for this many seconds may not offer another.
+constexpr double kBubblePatience = 30;
 
 }  // namespace
 
@@ -52,6 +54,7 @@ void Verifier::expire() {
   const double now = steady_seconds();
   for (Entry& entry : entries_) {
     if (entry.state != State::kWaiting) continue;
+    if (entry.mailbox->crowded()) last_bubble_.reset();
     const bool urgent = entry.urgency >= Task::kUrgent;
     if (now - entry.arrived > kLongestWait || (!urgent && entry.mailbox->crowded())) {
       entry.state = State::kNotReplayed;
@@ -59,6 +62,11 @@ void Verifier::expire() {
       overdue_ = true;
     }
   }
+}
+
+bool Verifier::awaits_bubble(const Entry& entry) const {
+  return last_bubble_ && entry.arrived > *last_bubble_ &&
+         steady_seconds() - *last_bubble_ < kBubblePatience;
 }
 
 Verifier::Entry* Verifier::next_for_pump() {
@@ -121,17 +129,18 @@ Json Verifier::replays() const {
 }
 
 bool Verifier::replay_one(Moment moment) {
-  const bool affordable = moment == Moment::kBubble || moment == Moment::kAsked ||
-                          governor_.affords(Cost::kVerification);
+  const bool free = moment == Moment::kBubble || moment == Moment::kAsked;
+  const bool affordable = free || governor_.affords(Cost::kVerification);
   const double least_urgency = affordable ? 0 : Task::kUrgent;
   std::unique_lock lock(mutex_);
   overdue_ = false;
+  if (moment == Moment::kBubble) last_bubble_ = steady_seconds();
   const uint64_t round = ++rounds_;
   while (true) {
     Entry* best = nullptr;
     for (Entry& entry : entries_) {
       if (entry.state != State::kWaiting || entry.last_refusal >= round ||
-          entry.urgency < least_urgency)
+          entry.urgency < least_urgency || (!free && awaits_bubble(entry)))
         continue;
       if (best == nullptr || entry.urgency > best->urgency) best = &entry;
     }

@@ -72,6 +72,8 @@ class Verifier {
   Task::Replay start_replay(Task& task, Moment moment);
   /// Gives up on replays that have waited too long, or that block a crowded mailbox.
   void expire();
+  /// In a program that offers bubbles, a replay waits for the next one, unless space is short.
+  [[nodiscard]] bool awaits_bubble(const Entry& entry) const;
 
   Devices& devices_;
   Governor& governor_;
@@ -87,6 +89,7 @@ class Verifier {
   std::list<Entry> entries_;
   uint64_t arrivals_ = 0;
   uint64_t rounds_ = 0;
+  std::optional<double> last_bubble_;
   std::array<int64_t, 4> replays_{};
   std::atomic<bool> overdue_ = false;
 };

@@ -151,6 +151,9 @@ def torchtitan():
 
     VarlenInnerAttention.forward = causal_attention
     distributed.set_pg_timeouts = lambda **_: None
+    # Gloo cannot scale while it reduces.
+    fsdp = torch.distributed.fsdp.FSDPModule
+    fsdp.set_gradient_divide_factor = lambda self, _: self.set_force_sum_reduction_for_comms(True)
     torch.autograd.set_multithreading_enabled(False)
     write_text_and_tokenizer()
 

@@ -20,7 +20,11 @@ FRAMEWORKS = {
     ),
     "lightning": (["lightning"], "step=2.ckpt", "step=4.ckpt"),
     "megatron": (["megatron.core"], "iter_2", "iter_4/metadata.json"),
-    "torchtitan": (["torchtitan"], "checkpoint/step-2", "checkpoint/step-4/.metadata"),
+    "torchtitan": (
+        ["torchtitan", "datasets", "grain.python"],
+        "checkpoint/step-2",
+        "checkpoint/step-4/.metadata",
+    ),
 }
 
 

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ import aegis_sdc
 from aegis_sdc._native import Guard
 from parallel_training import STACKS, Training
 from ranks_support import LOOPBACK
+from support import verdicts, watching
 
 PROGRAM = Path(__file__).with_name("parallel_training.py")
 FOREVER = 10**6
@@ -111,6 +113,18 @@ def test_a_stage_offers_the_waits_for_its_first_activations_and_gradients(
     compared, stack, each_step
 ):
     assert [each[stack][1] for each in compared[1]] == [each_step * STEPS] * 2
+
+
+def test_a_replay_waits_for_the_next_bubble_in_a_program_that_offers_them(out):
+    with watching(out, inject="site=matmul,step=0,value=add:1") as guard:
+        guard.bubble()
+        torch.randn(64, 64) @ torch.randn(64, 64)
+        for offer in [guard.step] * 5 + [guard.bubble] * 500:
+            if not guard.findings:
+                time.sleep(0.02)
+                offer()
+    assert verdicts(guard) == [("corruption", 0)]
+    assert guard.report()["replays"] == {"in_bubbles": 1, "between_steps": 0, "elsewhere": 0}
 
 
 def test_a_fault_on_one_rank_spoils_the_checkpoint_that_another_records(compared):

@@ -23,7 +23,9 @@ class Ranks(steps.Observer):
     def __init__(self, session: Session) -> None:
         self.native = native.Ranks(session.native, gate.seconds())
         self.rendezvous = rendezvous.Rendezvous(self.native)
-        self.gate = gate.Gate(session, self.native, self.rendezvous) if session.settings.gate else None
+        self.gate = (
+            gate.Gate(session, self.native, self.rendezvous) if session.settings.gate else None
+        )
         self._replicas = Replicas(session, self.native, self.rendezvous)
         self._guard = session.native
         self.rendezvous.join()
