@@ -143,6 +143,7 @@ def torchtitan():
 
     utils.device_type, utils.device_module = "cpu", HostAsDevice()
     utils.get_peak_flops = lambda name: 1.0
+    from torch.distributed.tensor.debug import _clear_sharding_prop_cache
     from torchtitan.components import data
     from torchtitan.components.data.sources import IndexedJsonlSource
     from torchtitan.components.data.text_datasets import TextProcessor
@@ -158,6 +159,8 @@ def torchtitan():
     write_text_and_tokenizer()
 
     def train(folder):
+        # It would hand out the last run's mesh.
+        _clear_sharding_prop_cache()
         config = example("torchtitan_config").small_llama()
         config.dump_folder, config.hf_assets_path = folder, "."
         config.model.layers = config.model.layers[:1]

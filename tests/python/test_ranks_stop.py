@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import aegis_sdc
 from aegis_sdc import _native
+from aegis_sdc.pytorch.sensors.ranks import rendezvous
 from ranks_support import mlp, summary, train, verdicts
 
 
@@ -90,6 +91,24 @@ def test_a_caller_without_the_password_is_not_heard(jobs, tmp_path):
     for result in outcome.results:
         assert (result["host"], result["hung_up"]) == ("127.0.0.1", True)
         assert result["coverage"]["replica"]["checked"] == 3 * 4
+
+
+@pytest.mark.parametrize(
+    ("variables", "one_node"),
+    [
+        ({"LOCAL_WORLD_SIZE": "4"}, True),
+        ({"SLURM_STEP_NUM_NODES": "1", "SLURM_STEP_NUM_TASKS": "4"}, True),
+        ({"SLURM_STEP_NUM_NODES": "2", "SLURM_STEP_NUM_TASKS": "4"}, False),
+        (
+            {"LOCAL_WORLD_SIZE": "2", "SLURM_STEP_NUM_NODES": "1", "SLURM_STEP_NUM_TASKS": "4"},
+            False,
+        ),
+    ],
+)
+def test_a_job_on_one_node_listens_on_loopback(monkeypatch, variables, one_node):
+    monkeypatch.setattr(os, "environ", variables)
+    monkeypatch.setattr(rendezvous, "_address_towards_store", lambda: "outside")
+    assert rendezvous._own_address(4) == ("127.0.0.1" if one_node else "outside")
 
 
 def bad_address(me):

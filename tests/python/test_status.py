@@ -175,10 +175,12 @@ def test_repeat_offenders_go_by_uuid(tmp_path):
 
 
 def test_blind_spots_follow_the_sensors():
-    assert "attention" in blind_spots({"matmul": {}})
+    assert "attention" in blind_spots({"matmul": {}}).split(", ")
+    assert "the optimizer" in blind_spots({"replica": {"checked": 0}})
+    assert "the optimizer" not in blind_spots({"replica": {"checked": 1}})
     assert "checkpointed" not in blind_spots({"matmul": {}})
     wider = blind_spots({"matmul": {}, "attention": {}, "recompute": {}})
-    assert "attention" not in wider
+    assert "attention" not in wider.split(", ")
     assert "element-wise work outside checkpointed segments" in wider
 
 

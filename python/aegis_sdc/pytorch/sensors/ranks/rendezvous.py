@@ -83,11 +83,12 @@ def _store() -> Any:
 
 
 def _own_address(world: int) -> str:
-    """Loopback for a job on one node, and otherwise the interface that leads to the store."""
     if given := os.environ.get(_ADDRESS_VARIABLE):
         return given
-    if seats.ranks_on_this_node() == world:
-        return _LOOPBACK
+    return _LOOPBACK if seats.ranks_on_this_node() == world else _address_towards_store()
+
+
+def _address_towards_store() -> str:
     store = _store()
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
