@@ -34,6 +34,10 @@ void File::sync() {
   if (fsync(descriptor_) != 0) fail(path_);
 }
 
+void File::truncate(off_t bytes) {
+  if (TEMP_FAILURE_RETRY(ftruncate(descriptor_, bytes)) != 0) fail(path_);
+}
+
 void File::reserve(off_t bytes) const { fallocate(descriptor_, FALLOC_FL_KEEP_SIZE, 0, bytes); }
 
 void replace_file(const std::filesystem::path& path, std::string_view content) {

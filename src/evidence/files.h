@@ -21,6 +21,7 @@ class File {
 
   void write(std::string_view bytes);
   void sync();
+  void truncate(off_t bytes);
   /// Sets disk space aside without changing the file's size, where the file system can.
   void reserve(off_t bytes) const;
 

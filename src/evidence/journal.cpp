@@ -82,6 +82,19 @@ Json Journal::store_evidence(Bundle& bundle, const Json& finding) {
   return path;
 }
 
+void Journal::store_findings() {
+  try_to_store([&] {
+    for (; !unstored_.empty(); unstored_.pop_front()) files_.append_finding(unstored_.front());
+  });
+}
+
+void Journal::mark_wrong_result() {
+  try_to_store([&] {
+    files_.mark_wrong_result();
+    marked_ = true;
+  });
+}
+
 void Journal::record(Case found, const Context& context) {
   const SiteKey& site = found.site->key;
   Json finding = {{"verdict", to_string(found.verdict)},
@@ -123,7 +136,8 @@ void Journal::record(Case found, const Context& context) {
   finding["evidence"] = found.bundle ? store_evidence(*found.bundle, finding) : Json();
   const std::string message = describe(found.verdict, finding, files_.directory());
   finding["message"] = message;
-  try_to_store([&] { files_.append_finding(finding); });
+  unstored_.push_back(finding);
+  store_findings();
   if (earlier < kMostPrinted || (is_wrong_result(found.verdict) && !wrong_)) print(message);
   // Before the marker, on which a launcher ends the job.
   hook_.start(finding, files_.directory());
@@ -133,7 +147,7 @@ void Journal::record(Case found, const Context& context) {
                          site.device, message, to_text(finding)});
   }
   if (is_wrong_result(found.verdict) && !wrong_) {
-    try_to_store([&] { files_.mark_wrong_result(); });
+    mark_wrong_result();
     wrong_ = true;
   }
 }
@@ -167,7 +181,10 @@ Json Journal::state(Json counts, const Json& extra) const {
 void Journal::write_state(const Json& state) {
   if (is_surplus_worker() && state.at("steps") == 0 && findings().empty()) return;
   const std::scoped_lock lock(files_mutex_);
-  try_to_store([&] { files_.write_state(state); });
+  store_findings();
+  if (wrong_ && !marked_) mark_wrong_result();
+  // A state that says "finished" beside a missing finding would read as a clean run.
+  if (unstored_.empty()) try_to_store([&] { files_.write_state(state); });
 }
 
 }  // namespace aegis

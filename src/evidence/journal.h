@@ -43,7 +43,8 @@ class Journal {
 
   void count_dismissed() { ++dismissed_; }
   void count_unsettled() { ++unsettled_; }
-  /// Prints and stores the finding. A failure to store it is a warning.
+  /// Prints and stores the finding. A failure to store it is a warning, and every later write
+  /// tries again.
   void record(Case found, const Context& context);
 
   Hook& hook() { return hook_; }
@@ -63,6 +64,9 @@ class Journal {
   [[nodiscard]] Json last_clean_before(int64_t step) const;
   [[nodiscard]] Json identity() const;
   Json store_evidence(Bundle& bundle, const Json& finding);
+  /// Writes the findings that are not on disk yet, as far as it can.
+  void store_findings();
+  void mark_wrong_result();
   /// Runs a write to the run directory, which may be full or gone.
   template <typename Write>
   void try_to_store(Write write);
@@ -75,6 +79,8 @@ class Journal {
   /// Held while files are written, which may take long. Training never takes it.
   std::mutex files_mutex_;
   ProcessFiles files_;
+  std::deque<Json> unstored_;
+  bool marked_ = false;
   int bundles_ = 0;
   int64_t bundle_bytes_ = 0;
 

@@ -109,11 +109,13 @@ void ProcessFiles::write_state(const Json& state) {
 }
 
 void ProcessFiles::append_finding(const Json& finding) {
-  // After a failed write, half a line may end the file.
-  const bool torn = std::exchange(line_torn_, true);
-  findings().write(concat(torn ? "\n" : "", to_text(finding), "\n"));
-  line_torn_ = false;
+  // After a failed write, any part of a line may end the file.
+  if (std::exchange(line_torn_, true)) findings().truncate(findings_bytes_);
+  const std::string line = to_text(finding) + "\n";
+  findings().write(line);
   findings().sync();
+  findings_bytes_ += std::ssize(line);
+  line_torn_ = false;
 }
 
 void ProcessFiles::mark_wrong_result() {

@@ -38,7 +38,7 @@ class ProcessFiles {
   [[nodiscard]] const std::string& name() const { return name_; }
 
   void write_state(const Json& state);
-  /// On disk when this returns.
+  /// On disk when this returns. If it throws, it may be called again.
   void append_finding(const Json& finding);
   void mark_wrong_result();
   /// Returns the bundle's path, relative to the run directory.
@@ -53,6 +53,7 @@ class ProcessFiles {
   std::string host_;
   std::string name_;
   std::optional<File> findings_;
+  off_t findings_bytes_ = 0;
   bool line_torn_ = false;
   int bundles_ = 0;
 };
