@@ -11,7 +11,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-class MemoryRoomTest : public testing::Test {
+class MemoryRoomTest : public ::testing::Test {
  protected:
   MemoryRoomTest() { write("proc/meminfo", "MemTotal:   1000 kB\nMemAvailable:   500 kB\n"); }
   ~MemoryRoomTest() override { fs::remove_all(root_); }
@@ -21,7 +21,7 @@ class MemoryRoomTest : public testing::Test {
     std::ofstream(root_ / name) << text;
   }
 
-  fs::path root_ = fs::path(testing::TempDir()) / ("room" + std::to_string(getpid()));
+  fs::path root_ = fs::path(::testing::TempDir()) / ("room" + std::to_string(getpid()));
 };
 
 TEST_F(MemoryRoomTest, LeavesATenthOfWhatIsAvailable) {

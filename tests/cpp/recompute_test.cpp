@@ -90,7 +90,7 @@ TEST(RecomputeHistory, AWatchedOperatorSettlesTheEarlierDifference) {
 
 TEST(RecomputeSensor, PairsAProgramsOwnPasses) {
   Options options;
-  options.out = testing::TempDir() + "aegis-recompute-" + std::to_string(getpid());
+  options.out = ::testing::TempDir() + "aegis-recompute-" + std::to_string(getpid());
   options.budget.reset();
   Guard guard(options);
   RecomputeSensor sensor(guard);

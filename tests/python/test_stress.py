@@ -16,6 +16,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import aegis_sdc
+from aegis_sdc._native import offline
 from support import same_state, watching
 
 PATIENCE = 120
@@ -168,7 +169,7 @@ def test_no_kill_loses_a_finding_or_leaves_half_a_bundle(processes, out):
     bundles = {finding["evidence"] for finding in report["findings"]} - {None}
     assert bundles
     for bundle in bundles:
-        assert '"problem"' not in aegis_sdc._native.offline.describe_bundle(out / bundle)
+        assert '"problem"' not in offline.describe_bundle(out / bundle)
 
 
 @pytest.mark.parametrize("budget", ["full", "5%"])
