@@ -21,7 +21,7 @@ from rich.table import Table
 from aegis_sdc.settings import Settings
 from benchmarks.overhead import chart
 from benchmarks.overhead.launch import Plan, growth, launch
-from benchmarks.overhead.variant import CONTROL, PEER_FULL, PEER_SAMPLED, UNPROTECTED
+from benchmarks.overhead.variant import CONTROL, PEER_FULL, PEER_SAMPLED, UNPROTECTED, Machine
 from benchmarks.overhead.workloads import WORKLOADS
 
 
@@ -31,6 +31,7 @@ def parse() -> argparse.Namespace:
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cpu", "cuda"])
     add("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS)[:-1])
     add("--budgets", nargs="+", default=[Settings.budget, "full"])
+    add("--fp32", action="store_true", help="for a CPU without AVX-512, where bf16 is slow")
     add("--no-peer", action="store_true", help="leave sdcguard out")
     add("--launches", type=int, default=5, choices=range(2, 101), metavar="N")
     add("--seconds", type=float, default=10, help="of steps, for each variant in each launch")
@@ -49,7 +50,15 @@ def interval(values: list[float]) -> dict[str, float]:
 
 def show(workload: str, variants: dict[str, Any]) -> None:
     step = variants[UNPROTECTED]["step seconds"]["mean"]
-    columns = ("Variant", "Overhead", "Own estimate", "Checked", "Extra MB", "Start-up s")
+    columns = (
+        "Variant",
+        "Overhead",
+        "Own estimate",
+        "Checked",
+        "Other threads",
+        "Extra MB",
+        "Start-up s",
+    )
     table = Table(*columns, title=f"{workload}: {step * 1e3:.1f} ms a step")
     for name, figures in list(variants.items())[1:]:
         mean = {figure: cell["mean"] for figure, cell in figures.items()}
@@ -58,6 +67,7 @@ def show(workload: str, variants: dict[str, Any]) -> None:
             f"{mean['overhead']:+.2%} ± {figures['overhead']['margin_95']:.2%}",
             f"{mean['own estimate']:.2%}" if "own estimate" in mean else "",
             ", ".join(f"{v:.1%} {k.split()[1]}" for k, v in mean.items() if "checked" in k),
+            f"{mean['background']:.2%}",
             f"{mean['extra bytes'] / 1e6:.0f}",
             f"{mean['start-up seconds']:.2f}",
         )
@@ -72,15 +82,14 @@ def main() -> None:
     ours = [UNPROTECTED, CONTROL, *options.budgets]
     peer = importlib.util.find_spec("sdcguard") is not None and not options.no_peer
     plan = Plan(
-        options.device,
-        options.core,
+        Machine(options.device, options.core, not options.fp32),
         ours + ([PEER_SAMPLED, PEER_FULL] if peer else []),
         options.budgets[0],
         options.warm_up_seconds,
         options.seconds,
     )
     results: dict[str, Any] = {
-        "hardware": torch.cuda.get_device_name() if plan.device == "cuda" else "one CPU core",
+        "hardware": torch.cuda.get_device_name() if options.device == "cuda" else "one CPU core",
         "torch": torch.__version__,
         "plan": dataclasses.asdict(plan) | {"launches": options.launches},
         "workloads": {},

@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
+import transformers
 
 from benchmarks.overhead.workloads import WORKLOADS, Training
 
@@ -26,18 +27,28 @@ class Step:
     peak_bytes: int
     #: Of starting the guard.
     start_seconds: float
+    #: The share of one core that other threads took.
+    background: float
     #: The guard's own report so far.
     report: dict[str, Any] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    device: str
+    #: For a run on the CPU.
+    core: int
+    bf16: bool
 
 
 class Variant:
     """Any name that is not one of the four above is a budget."""
 
-    def __init__(self, name: str, workload: str, device: str, core: int) -> None:
+    def __init__(self, name: str, workload: str, machine: Machine) -> None:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload([__name__, "transformers.modeling_utils", "torch._dynamo"])
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(name, workload, device, core, theirs))
+        self._process = context.Process(target=_serve, args=(name, workload, machine, theirs))
         self._process.start()
         theirs.close()
 
@@ -55,10 +66,16 @@ class Variant:
 
 
 def _now(device: str) -> float:
+    """On the CPU, the training thread's time. The guard's own thread wakes by the wall clock, which
+    runs faster than that while the variants share a core, so it is reported apart."""
     if device == "cpu":
-        return time.process_time()
+        return time.thread_time()
     torch.cuda.synchronize()
     return time.perf_counter()
+
+
+def _other_threads_seconds() -> float:
+    return time.process_time() - time.thread_time()
 
 
 def _peak_bytes(device: str) -> int:
@@ -67,11 +84,13 @@ def _peak_bytes(device: str) -> int:
     return torch.cuda.max_memory_reserved()
 
 
-def _serve(name: str, workload: str, device: str, core: int, pipe: Connection) -> None:
+def _serve(name: str, workload: str, machine: Machine, pipe: Connection) -> None:
+    device = machine.device
     torch.set_num_threads(1)
+    transformers.logging.set_verbosity_error()
     if device == "cpu":
-        os.sched_setaffinity(0, {core})
-    training = Training(workload, device)
+        os.sched_setaffinity(0, {machine.core})
+    training = Training(workload, device, machine.bf16)
     guard = peer = None
     with tempfile.TemporaryDirectory() as out:
         started = _now(device)
@@ -87,11 +106,14 @@ def _serve(name: str, workload: str, device: str, core: int, pipe: Connection) -
             # The peer checks even steps.
             odd = name == PEER_SAMPLED and not peer_checks
             around = [functools.partial(peer.on_step, int(odd))] if peer else []
+            wall, others = time.perf_counter(), _other_threads_seconds()
             started = _now(device)
             for _ in range(steps):
                 loss = training.step(*around)
             seconds = _now(device) - started
+            background = (_other_threads_seconds() - others) / (time.perf_counter() - wall)
             report = guard.report() if guard else None
-            pipe.send(Step(seconds, loss.item(), _peak_bytes(device), start_seconds, report))
+            peak = _peak_bytes(device)
+            pipe.send(Step(seconds, loss.item(), peak, start_seconds, background, report))
         if guard:
             guard.close()

@@ -1,5 +1,6 @@
 #include "sensors/matmul/task.h"
 
+#include "aegis/round_off.h"
 #include "core/json_number.h"
 #include "sensors/matmul/call.h"
 
@@ -188,7 +189,8 @@ Outcome MatmulTask::conclude(bool replayed) {
   // No tolerance would have kept the exact comparison quiet.
   if (flag_.store_differs) return Dismissed{};
   record_.dismissed(flag_.score);
-  site_.tolerance.dismissed(flag_.ticket.widening);
+  // The site doubles the widening that it is told of.
+  site_.tolerance.dismissed(flag_.ticket.widening * widening_after(flag_.score) / 2);
   return Dismissed{};
 }
 
