@@ -27,8 +27,6 @@ if(AEGIS_SANITIZE)
   # Optimising instrumented code takes longer than it saves in the tests.
   set(CMAKE_CXX_FLAGS_RELEASE "-Og -g1")
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${AEGIS_SANITIZE};-fno-sanitize-recover=all>")
-  # So does checking each access in line.
-  add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:--param=asan-instrumentation-with-call-threshold=0>)
   add_compile_definitions(_GLIBCXX_ASSERTIONS)
   add_link_options(-fsanitize=${AEGIS_SANITIZE})
 endif()

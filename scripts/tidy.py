@@ -49,8 +49,12 @@ def main() -> int:
     (database / "Unity").mkdir(parents=True, exist_ok=True)
     others = database / "Unity/others.cpp"
     pattern = re.compile(r"/(examples|no_cuda)/")
-    others.write_text("".join(f'#include "{name}"\n' for name in sorted(left) if pattern.search(name)))
-    entries.append({"file": str(others), "directory": os.getcwd(), "command": command + str(others)})
+    others.write_text(
+        "".join(f'#include "{name}"\n' for name in sorted(left) if pattern.search(name))
+    )
+    entries.append(
+        {"file": str(others), "directory": os.getcwd(), "command": command + str(others)}
+    )
 
     chosen = []
     for entry in entries:

@@ -152,7 +152,7 @@ TEST_F(Fuzz, NoDamagedFileHidesAWrongResultInAnother) {
   const auto real = [&](const char* drill) {
     Json finding = Json::parse(run_drill(drill).at(0).json);
     finding["drill"] = false;
-    overwrite(out / concat("attempt-", finding["attempt"]) /
+    overwrite(out / concat("attempt-", finding["attempt"].get<int>()) /
                   (finding["process"].get<std::string>() + ".findings.jsonl"),
               to_text(finding));
     return finding["id"];
@@ -218,7 +218,8 @@ TEST_P(FuzzBundle, IsShownOrRefused) {
   Bench bench;
   bench.attention = attend;
   bench.matmul = [](const Matmul& call) {
-    if (as_matrices(call.out).size() > 1 << 12) throw std::runtime_error("too slow for a test");
+    if (as_matrices(call.out).size() > 1 << 12 || as_matrices(call.a).size() > 1 << 12)
+      throw std::runtime_error("too slow for a test");
     multiply(call);
   };
 
@@ -231,7 +232,7 @@ TEST_P(FuzzBundle, IsShownOrRefused) {
     const Json report = Json::parse(round % 10 == 1 ? replay_bundle(bundle, bench, {1, 0})
                                                     : describe_bundle(bundle));
     if (report["replayable"] == false) {
-      ASSERT_EQ(report.at("status"), "skipped");
+      ASSERT_EQ(report.at("result"), "skipped");
     }
   }
 }

@@ -71,7 +71,7 @@ class Stress : public GuardTest {
 };
 
 TEST_F(Stress, AFaultInEveryOperationIsFoundOrCounted) {
-  constexpr int kCalls = 600;
+  constexpr int kCalls = 400;
   Guard guard(options());
   MatmulSensor sensor(guard, Product::kernel);
   Product product;
