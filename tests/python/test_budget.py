@@ -1,6 +1,5 @@
 """The governor in a real program. Its arithmetic is tested in C++, on a simulated clock."""
 
-import itertools
 import sys
 
 import pytest
@@ -37,12 +36,12 @@ def python_calls(work):
 
 def run_until_a_step_rests(guard, weight):
     """Returns the number of steps, each of which has one more matmul than `step` makes."""
-    for steps in itertools.count(1):
-        assert steps < 100_000, "no step rested"
+    for steps in range(1, 100_000):
         step(weight)
         guard.step()
         if "locate" not in python_calls(lambda: torch.mm(weight, weight)):
             return steps
+    raise AssertionError("no step rested")
 
 
 def test_a_step_that_rests_counts_everything_and_changes_no_bit(out, device):

@@ -33,8 +33,6 @@ add_library(aegis_cuda OBJECT ${sources})
 set_target_properties(aegis_cuda PROPERTIES
   CUDA_ARCHITECTURES OFF
   CUDA_RUNTIME_LIBRARY Static
-  CUDA_STANDARD 20  # The newest that nvcc 13.0 reads.
-  CUDA_STANDARD_REQUIRED ON
   CUDA_VISIBILITY_PRESET hidden)
 target_include_directories(aegis_cuda SYSTEM PRIVATE ${AEGIS_CUTLASS_INCLUDE})
 target_link_libraries(aegis_cuda PRIVATE aegis_internal CUDA::cudart_static ${CMAKE_DL_LIBS})
