@@ -255,7 +255,7 @@ TEST_F(Fuzz, ADamagedStreamOfMessagesEndsAtMostItsLink) {
       std::string(reinterpret_cast<const char*>(&header), sizeof header) + "12345678";
   for (int64_t round = 0; round < Mutator::rounds(100); ++round) {
     Links receiver(0, 2, kLoopback);
-    const std::string stream = frame + mutate_.text(frame + frame);
+    const std::string stream = concat(frame, mutate_.text(concat(frame, frame)));
     {
       Links sender(1, 2, kLoopback);
       sender.dial(0, receiver.text());
