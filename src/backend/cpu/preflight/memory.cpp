@@ -7,7 +7,8 @@
 
 #include "backend/cpu/preflight/room.h"
 
-#ifdef __x86_64__
+// The thread sanitizer crashes in the code that picks a clone, which runs before it has started.
+#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)
 #define AEGIS_WIDEST __attribute__((target_clones("avx512f", "avx2", "default")))
 #else
 #define AEGIS_WIDEST
