@@ -77,9 +77,9 @@ class Computer {
     return mask;
   }
 
-  /// Turns a part's scores into P. After the step's last part, `total` is the warp's fingerprint.
+  /// Turns a part's scores into P.
   __device__ __forceinline__ void weigh(Scores& scores, int first, bool masked, bool drawn,
-                                        Print<Axis::kQuery>& print, uint64_t& total) const {
+                                        Print<Axis::kQuery>& print) const {
     if constexpr (kDrill) {
       const Work& work = shared_.work;
       const int matrix = work.group_index * work.heads + step().head;
@@ -90,9 +90,6 @@ class Computer {
     const auto print_and_exponentiate = [&] {
       print.add(scores);
       exponentiate(scores, p_.scale_log2, minus_lse);
-      if (first > 0) return;
-      const ulonglong2 weights = shared_.row_weights[thread_.index()];
-      total = print.total(weights.x, weights.y);
     };
     // Each branch has the exponentials. The fingerprint then issues among them, and no branch
     // joins while the scores are in place, which would cost a move for each.
@@ -106,6 +103,14 @@ class Computer {
     } else {
       exponentiate(scores, p_.scale_log2, minus_lse);
     }
+  }
+
+  /// The warp's part of the fingerprint, in a step whose first query has this row in the workspace.
+  [[nodiscard]] __device__ __forceinline__ uint64_t total_of(const Print<Axis::kQuery>& print,
+                                                             uint32_t row) const {
+    const ulonglong2 weights = shared_.row_weights[thread_.index()];
+    const uint64_t total = sum_prints(print.total(weights.x, weights.y));
+    return kQueries < kTile && row % kTile != 0 ? total * scores::kSpanStep<Axis::kQuery> : total;
   }
 
   /// Starts dS K, of which each warpgroup makes 64 queries by 64 channels.
@@ -141,7 +146,6 @@ class Computer {
     const auto& q = shared_.buffers.q[stage];
     const auto& grad_out = shared_.buffers.grad_out[stage];
     Print<Axis::kQuery> print;
-    uint64_t total = 0;
     Rounded weights;
     Rounded rounded;
     hopper::pin(grad_k);
@@ -157,7 +161,7 @@ class Computer {
       start_dot_products(grad_scores, v, grad_out, first);
       hopper::wait_for_mmas<1>();
       hopper::pin(scores);
-      weigh(scores, first, masked, drawn, print, total);
+      weigh(scores, first, masked, drawn, print);
       round_all<kType>(scores, weights);
       hopper::pin(weights);
       start_adding<kType, kPart>(grad_v, weights, grad_out, first);
@@ -182,14 +186,12 @@ class Computer {
     start_grad_q(piece);
     start_adding<kType, kPart / 2>(grad_k, rounded + kPart / 8, q, kPart / 2);
     const auto row = static_cast<uint32_t>(uniform_of(step().row));
+    const uint64_t total = drawn ? total_of(print, row) : 0;
     hopper::wait_for_mmas<1>();
     hopper::pin(piece);
     add_grad_q(piece, row);
     // After the step's fences, which might wait for the atomic.
-    if (drawn) {
-      if (kQueries < kTile && row % kTile != 0) total *= scores::kSpanStep<Axis::kQuery>;
-      if (hopper::elected()) add_print(p_.call.scores + row / kTile, total);
-    }
+    if (drawn && hopper::elected()) hopper::add_word(p_.call.scores + row / kTile, total);
     hopper::wait_for_mmas<0>();
     hopper::pin(grad_k);
     hopper::pin(grad_v);
@@ -208,8 +210,9 @@ template <DType kType, int kWidth, bool kDrill>
 __global__ __launch_bounds__(kCtaThreads, 1) void kernel(const __grid_constant__ BackwardParams p) {
   auto& shared = *static_cast<Shared<kWidth>*>(hopper::shared_memory());
   const Thread thread = this_thread();
+  await_previous_kernel();
+  if (threadIdx.x == kWarp) shared.init();
   if (threadIdx.x == 0) {
-    shared.init();
     shared.work = Work(p.call, p.schedule.tile(p.call.problem, static_cast<int>(blockIdx.x)),
                        step_queries(kWidth));
   }

@@ -6,8 +6,8 @@
 // Keys go from last to first, which leaves the first step as the only one with a mask.
 #pragma once
 
+#include "backend/cuda/scores/input_prints.cuh"
 #include "backend/cuda/scores/softmax.cuh"
-#include "backend/cuda/scores/totals.cuh"
 
 namespace aegis::gpu::flash::forward {
 
@@ -36,6 +36,7 @@ struct Shared {
   Operand out;
   /// By the parity of `q_loaded`, since a tile's end overlaps the next tile's loads.
   Work work[2];
+  InputWeights<kWidth> input_weights;
 
   hopper::Barrier q_loaded;
   hopper::Barrier q_used;
@@ -127,9 +128,10 @@ class Computer {
       attend(work, out, softmax);
       finish(work, out, softmax);
       if (work.print == nullptr) continue;
-      const uint64_t total = softmax.print.total(thread_.row(0) < work.rows ? weights[0] : 0,
-                                                 thread_.row(1) < work.rows ? weights[1] : 0);
-      if (thread_.lane == 0) add_print(work.print, total);
+      const uint64_t total =
+          sum_prints(softmax.print.total(thread_.row(0) < work.rows ? weights[0] : 0,
+                                         thread_.row(1) < work.rows ? weights[1] : 0));
+      if (thread_.lane == 0) hopper::add_word(work.print, total);
     }
     Thread::wait_for_stores();
     thread_.arrive(shared_.finished);
@@ -257,11 +259,17 @@ template <DType kType, int kWidth, bool kDrill>
 __global__ __launch_bounds__(kCtaThreads, 1) void kernel(const __grid_constant__ ForwardParams p) {
   auto& shared = *static_cast<Shared<kWidth>*>(hopper::shared_memory());
   const Thread thread = this_thread();
-  if (threadIdx.x == 0) shared.init();
+  if (threadIdx.x == kCtaThreads - 1) shared.init();
+  shared.input_weights.init();
+  await_previous_kernel();
   __syncthreads();
   if (thread.warp < 0) {
     hopper::lower_registers<56>();
-    if (thread.warp == -1 && hopper::elected()) load(p, shared);
+    if (thread.warp == -1) {
+      if (hopper::elected()) load(p, shared);
+    } else if (p.call.draw.any()) {
+      print_inputs(p, shared.input_weights, thread.warp + 1 + kSpareWarps, thread.lane);
+    }
   } else {
     hopper::raise_registers<224>();
     Computer<kType, kWidth, kDrill>(p, shared, thread).run();

@@ -71,8 +71,9 @@ __device__ __forceinline__ uint64_t multiply_add(uint32_t a, uint32_t b, uint64_
   return sum;
 }
 
-__device__ __forceinline__ uint32_t add_across_warp(uint32_t word) {
-  return __reduce_add_sync(0xFFFFFFFF, word);
+/// Adds to global memory. Around `atomicAdd` the compiler puts a vote among the lanes.
+__device__ __forceinline__ void add_word(uint64_t* to, uint64_t word) {
+  asm volatile("red.global.add.u64 [%0], %1;" : : "l"(__cvta_generic_to_global(to)), "l"(word));
 }
 
 /// Keeps the compiler from moving uses of a product's registers across this point.

@@ -13,6 +13,8 @@ __global__ void __launch_bounds__(kThreads, 1) assess_kernel(const __grid_consta
   alignas(Assessment) __shared__ std::byte memory[kThreads * sizeof(Assessment)];
   auto* parts = reinterpret_cast<Assessment*>(memory);
   const auto thread = static_cast<int>(threadIdx.x);
+  await_previous_kernel();
+  admit_next_kernel();
   parts[thread] = scores::assess(p, blockIdx.x, thread, kThreads);
   for (int half = kThreads / 2; half > 0; half /= 2) {
     __syncthreads();
@@ -25,6 +27,7 @@ __global__ void __launch_bounds__(kThreads, 1) assess_kernel(const __grid_consta
 __global__ void __launch_bounds__(kThreads, 1) flag_kernel(const __grid_constant__ Judgement p) {
   alignas(scores::Flag) __shared__ std::byte memory[sizeof(scores::Flag)];
   __shared__ std::byte* evidence;
+  await_previous_kernel();
   bool any = false;
   for (int64_t i = threadIdx.x; i < p.ticket.problem.groups(); i += kThreads)
     any |= scores::flagged(p, i);
@@ -60,8 +63,8 @@ void load_judge_kernels() {
 }
 
 void launch_judge(const Judgement& judgement, Stream stream) {
-  launch_grid(assess_kernel, judgement.ticket.problem.groups(), stream, judgement);
-  launch_grid(flag_kernel, 1, stream, judgement);
+  launch_grid(assess_kernel, judgement.ticket.problem.groups(), stream, judgement, true);
+  launch_grid(flag_kernel, 1, stream, judgement, true);
 }
 
 }  // namespace aegis::gpu::flash

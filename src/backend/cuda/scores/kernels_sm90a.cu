@@ -68,7 +68,10 @@ void load_main(void (*kernel)(Params)) {
 
 template <typename Params>
 void launch_main(void (*kernel)(Params), int ctas, Stream stream, const Params& params) {
+  cudaLaunchAttribute attribute = early_start();
   cudaLaunchConfig_t config{};
+  config.attrs = &attribute;
+  config.numAttrs = 1;
   config.gridDim = dim3(ctas);
   config.blockDim = dim3(kCtaThreads);
   config.dynamicSmemBytes = kSharedBytes;
@@ -108,11 +111,10 @@ class HopperKernels final : public scores::Kernels {
                           .out = map(problem, attention::kO, kWarpRows),
                           .call = call,
                           .schedule = {problem, Schedule::Of::kQueries, sms_},
+                          .key_schedule = {problem, Schedule::Of::kKeys, sms_},
                           .scale_log2 = static_cast<float>(problem.rule.scale * kLog2E),
                           .turns_taken = static_cast<int*>(counter.get())};
     launch_fill(p.turns_taken, 0, sizeof(int), stream);
-    if (call.draw.any())
-      launch_input_prints({call, p.schedule, {problem, Schedule::Of::kKeys, sms_}}, stream);
     const Target target = call.strike.target;
     const bool drill = target == Target::kScores || target == Target::kO;
     launch_main((drill ? forward_drill_kernel : forward_kernel)(Variant::of(problem)),

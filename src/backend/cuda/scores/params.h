@@ -40,6 +40,7 @@ struct ForwardParams {
   CUtensorMap q, k, v, out;
   scores::Forward call;
   Schedule schedule;
+  Schedule key_schedule;  ///< For the fingerprint of K.
   float scale_log2;
   int* turns_taken;  ///< Beyond each CTA's first. Starts at zero.
 };

@@ -5,12 +5,6 @@
 
 namespace aegis::gpu::flash {
 
-struct InputParams {
-  scores::Forward call;
-  Schedule queries;
-  Schedule keys;
-};
-
 struct QueryParams {
   scores::Backward call;
   Schedule schedule;
@@ -20,11 +14,10 @@ struct QueryParams {
 
 void load_row_kernels();
 
-/// Adds the fingerprints of Q and K to the ledger.
-void launch_input_prints(const InputParams& p, Stream stream);
-/// Sets up the workspace: each query's statistics, and a dQ of zero.
+/// Sets up the workspace: each query's statistics, and a dQ of zero. Takes the identities' sums
+/// over O and dO.
 void launch_prepare(const QueryParams& p, Stream stream);
-/// Rounds and stores dQ, and takes the identities' sums over queries.
+/// Rounds and stores dQ, and takes the identities' sums over Q and dQ.
 void launch_finish(const QueryParams& p, Stream stream);
 
 /// Scales dQ in the workspace, and applies the call's strike to it.

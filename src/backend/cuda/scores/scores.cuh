@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "backend/cuda/reduce.cuh"
 #include "backend/cuda/scores/tiles.cuh"
 
 namespace aegis::gpu::flash {
@@ -72,15 +73,18 @@ struct Print {
     return scores::weight<kOther>(position) * scores::lane_weight<kAxis>(thread.first_col());
   }
 
-  /// The whole warp's part. Its adder has 32 bits, so the low word goes in halves that can carry.
+  /// The thread's part, given the `row_weight` of each of its rows.
   [[nodiscard]] __device__ __forceinline__ uint64_t total(uint64_t upper, uint64_t lower) const {
-    const uint64_t own = rows[0] * upper + rows[1] * lower;
-    const auto low = static_cast<uint32_t>(own);
-    return (uint64_t{hopper::add_across_warp(static_cast<uint32_t>(own >> 32))} << 32) +
-           (uint64_t{hopper::add_across_warp(low >> 16)} << 16) +
-           hopper::add_across_warp(low & 0xFFFF);
+    return rows[0] * upper + rows[1] * lower;
   }
 };
+
+/// Across the warp. Its adder has 32 bits, so the low word goes in halves that can carry.
+__device__ __forceinline__ uint64_t sum_prints(uint64_t own) {
+  const auto low = static_cast<uint32_t>(own);
+  return (uint64_t{warp_sum(static_cast<uint32_t>(own >> 32))} << 32) +
+         (uint64_t{warp_sum(low >> 16)} << 16) + warp_sum(low & 0xFFFF);
+}
 
 /// Replaces each score s by 2^(s * scale + offset(index)), span by span as `Print` takes them.
 template <int kCount, typename Offset>

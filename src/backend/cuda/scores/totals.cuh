@@ -6,10 +6,6 @@
 
 namespace aegis::gpu::flash {
 
-__device__ __forceinline__ void add_print(uint64_t* total, uint64_t part) {
-  atomicAdd(reinterpret_cast<unsigned long long*>(total), static_cast<unsigned long long>(part));
-}
-
 /// `index` is the sum's number times the width, plus the channel.
 __device__ __forceinline__ void add_sum(const scores::Backward& call, int group, int index,
                                         float part) {

@@ -1,8 +1,6 @@
 // Shadows the instructions that only attention uses.
 #pragma once
 
-#include <numeric>
-
 #include "backend/cuda/hopper.cuh"
 
 namespace aegis::gpu::hopper {
@@ -25,10 +23,7 @@ inline float reciprocal(float value) { return 1 / value; }
 
 inline uint64_t multiply_add(uint32_t a, uint32_t b, uint64_t sum) { return sum + uint64_t{a} * b; }
 
-inline uint32_t add_across_warp(uint32_t word) {
-  const uint64_t* words = emulator::exchange_in_warp(word);
-  return static_cast<uint32_t>(std::accumulate(words, words + 32, uint64_t{0}));
-}
+inline void add_word(uint64_t* to, uint64_t word) { *to += word; }
 
 template <typename Register, int kCount>
 void pin(Register (& /*registers*/)[kCount]) {}
