@@ -95,6 +95,9 @@ struct Call {
   int64_t most_keys = 0;
   Draw draw;
   Strike strike;
+  /// For the replay of one group: the call that it was part of, in the host's memory. The size of
+  /// that call may decide the order of the sums in dK and dV.
+  const Problem* original = nullptr;
 
   [[nodiscard]] AEGIS_HD bool causal() const { return problem.rule.right == 0; }
 };

@@ -66,7 +66,8 @@ class Probe {
 
   /// With `kEnqueue`, the owner keeps the probe until the stream has got here.
   Probe(const Lane& lane, const Problem& problem, Copy copy);
-  void run(const Lane& lane, const Strike& in_forward = {}, const Strike& in_backward = {});
+  void run(const Lane& lane, const Strike& in_forward = {}, const Strike& in_backward = {},
+           const Problem* original = nullptr);
 
   /// Merged over all groups. An identity whose sums are not finite is infinite.
   [[nodiscard]] Assessment assessment();

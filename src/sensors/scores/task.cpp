@@ -26,7 +26,7 @@ Task::Replay FlagTask::start_replay() {
   try {
     const LoneGroup group = stage(lane);
     probe_.emplace(lane, group.problem(), Probe::Copy::kEnqueue)
-        .run(lane, stuck(Pass::kForward), stuck(Pass::kBackward));
+        .run(lane, stuck(Pass::kForward), stuck(Pass::kBackward), &flag_.ticket.problem);
     collect(lane, group);
     complete_ = true;
   } catch (const std::exception& error) {

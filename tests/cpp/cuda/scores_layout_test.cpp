@@ -146,17 +146,18 @@ TEST(ScoresSchedule, HandsOutEveryRowOnce) {
 
 TEST(ScoresSchedule, KeepsAllSmsBusyUnderACausalMask) {
   constexpr int kSms = 132;
-  for (const int kv_heads : {8, 32}) {
+  for (const int kv_heads : {1, 2, 4, 8, 32}) {
     Problem problem;
     problem.batch = 1;
     problem.heads = 32;
     problem.kv_heads = kv_heads;
     problem.queries = problem.keys = 8192;
     for (const auto of : {Schedule::Of::kQueries, Schedule::Of::kKeys}) {
-      const Schedule schedule(problem, of, kSms);
+      const int ways = of == Schedule::Of::kKeys ? ways_for(problem, kSms) : 1;
+      const Schedule schedule(problem, of, static_cast<int>(ceil_div(kSms, ways)));
       std::vector<int> ends(kSms);
-      for (int turn = 0; turn < schedule.turns(); ++turn) {
-        const int first = schedule.tile(problem, turn).first;
+      for (int cta = 0; cta < schedule.turns() * ways; ++cta) {
+        const int first = schedule.tile(problem, cta / ways).first;
         *std::ranges::min_element(ends) += schedule.by_key ? 8192 - first : first + kTile;
       }
       EXPECT_GT(std::accumulate(ends.begin(), ends.end(), 0.0),

@@ -1,6 +1,7 @@
 // The attention kernels' own sources on the emulated device.
 #include <algorithm>
 
+#include "backend/cuda/scores/schedule.h"
 #include "scores_rig.h"
 
 namespace aegis::emulator {
@@ -48,8 +49,36 @@ TEST_F(CudaScores, GoesRoundItsRingsOfStages) {
 }
 
 TEST_F(CudaScores, SharesKeysAmongHeadsAndKeepsABatchApart) {
+  machine.clusters = 1;
+  start();
   expect_right({.batch = 2, .heads = 4, .kv_heads = 2, .queries = 33, .keys = 33});
   expect_right({.width = 128, .heads = 3, .queries = 130, .keys = 130});
+}
+
+TEST_F(CudaScores, SharesOutTheHeadsOfFewTilesAndRepeatsThatInAReplay) {
+  for (const int64_t width : {64, 128}) {
+    make({.width = width, .batch = 3, .heads = 5, .queries = 40, .keys = 40});
+    ASSERT_EQ(gpu::flash::ways_for(problem_, backend_->identity().sms), 3);
+    expect_right();
+    // Two heads that cancel make the order of the sums show in the rounded results.
+    for_each_position(view(kQ).part({3, 0, 0}, 1, 40, width), [&](Position at) {
+      for (const int head : {3, 4}) {
+        const Position to{head, at.row, at.col};
+        store_value(view(kQ).address(to), shape_.dtype, view(kQ).value(at));
+        store_value(view(kDO).address(to), shape_.dtype,
+                    (head == 3 ? 0x1p16 : -0x1p16) * view(kDO).value(at));
+      }
+    });
+    forward();
+    backward();
+    const auto original_bits = bits_of({kDK, kDV});
+    const attention::Problem original = problem_;
+    problem_.batch = 1;
+    backward({});
+    EXPECT_NE(bits_of({kDK, kDV}), original_bits);
+    fused_->backward({{problem_, shape_.queries, shape_.keys, {}, {}, &original}}, nullptr);
+    EXPECT_EQ(bits_of({kDK, kDV}), original_bits);
+  }
 }
 
 TEST_F(CudaScores, MasksUnequalLengths) {

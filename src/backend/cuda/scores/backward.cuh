@@ -37,6 +37,8 @@ class Computer {
       cursor_.advance();
     } while (--steps > 0);
     finish_keys<kType, kWidth, kDrill>(p_, shared_, grad_k, grad_v, cursor_.stage, thread_);
+    Thread::wait_for_stores();
+    thread_.arrive(shared_.finished);
   }
 
  private:
@@ -213,8 +215,9 @@ __global__ __launch_bounds__(kCtaThreads, 1) void kernel(const __grid_constant__
   await_previous_kernel();
   if (threadIdx.x == kWarp) shared.init();
   if (threadIdx.x == 0) {
-    shared.work = Work(p.call, p.schedule.tile(p.call.problem, static_cast<int>(blockIdx.x)),
-                       step_queries(kWidth));
+    const auto cta = static_cast<int>(blockIdx.x);
+    shared.work = Work(p.call, p.schedule.tile(p.call.problem, cta / p.ways), step_queries(kWidth),
+                       cta % p.ways, p.ways);
   }
   __syncthreads();
   if (shared.work.rows == 0) return;

@@ -66,6 +66,49 @@ __device__ __forceinline__ void sum_keys(const BackwardParams& p, const Shared<k
   add_notes(p.call, work.group_index, notes);
 }
 
+/// For CTAs that share a tile. The last to arrive adds up all their gradients, in an order that
+/// does not depend on which one it is. The others return false.
+template <int kWidth, typename Meet>
+__device__ __forceinline__ bool gather_shares(const BackwardParams& p, Shared<kWidth>& shared,
+                                              float (&grad_k)[kWidth / 2],
+                                              float (&grad_v)[kWidth / 2], Meet meet,
+                                              Thread thread) {
+  const auto for_each_vector = [&](int cta, auto visit) {
+    float4* share = p.workspace.shares + cta * (kWidth / 4 * kComputeThreads) + thread.index();
+#pragma unroll
+    for (int i = 0; i < kWidth / 8; ++i) {
+      visit(share + 2 * i * kComputeThreads, grad_k + 4 * i);
+      visit(share + (2 * i + 1) * kComputeThreads, grad_v + 4 * i);
+    }
+  };
+  const auto cta = static_cast<int>(blockIdx.x);
+  const int tile = cta / p.ways;
+  for_each_vector(cta, [](float4* stored, float* own) {
+    *stored = {own[0], own[1], own[2], own[3]};
+    own[0] = own[1] = own[2] = own[3] = 0;
+  });
+  __threadfence();
+  meet();
+  if (thread.index() == 0) {
+    __threadfence();
+    shared.earlier_arrivals = atomicAdd(p.workspace.arrivals + tile, 1);
+    __threadfence();
+  }
+  meet();
+  if (shared.earlier_arrivals < p.ways - 1) return false;
+#pragma unroll 1
+  for (int way = 0; way < p.ways; ++way) {
+    for_each_vector(tile * p.ways + way, [](const float4* stored, float* own) {
+      const uint4 words = __ldcg(reinterpret_cast<const uint4*>(stored));
+      own[0] += bits_as<float>(words.x);
+      own[1] += bits_as<float>(words.y);
+      own[2] += bits_as<float>(words.z);
+      own[3] += bits_as<float>(words.w);
+    });
+  }
+  return true;
+}
+
 /// `parity` is that of the next meeting.
 template <DType kType, int kWidth, bool kDrill>
 __device__ __forceinline__ void finish_keys(const BackwardParams& p, Shared<kWidth>& shared,
@@ -79,6 +122,7 @@ __device__ __forceinline__ void finish_keys(const BackwardParams& p, Shared<kWid
     shared.meeting.wait_unwatched(parity);
     parity ^= 1;
   };
+  if (p.ways > 1 && !gather_shares(p, shared, grad_k, grad_v, meet, thread)) return;
 #pragma unroll
   for (float& value : grad_k) value *= p.scale;
   if constexpr (kDrill) {
@@ -107,8 +151,6 @@ __device__ __forceinline__ void finish_keys(const BackwardParams& p, Shared<kWid
     shared.k.store(p.grad_k, work.key_origin, head, work.first_key, thread.warp);
     shared.v.store(p.grad_v, work.key_origin, head, work.first_key, thread.warp);
   }
-  Thread::wait_for_stores();
-  thread.arrive(shared.finished);
 }
 
 }  // namespace aegis::gpu::flash::backward

@@ -13,7 +13,9 @@ struct Work {
   int group_index;
   int first_key;
   int rows;
-  int heads;  ///< Query heads in the group.
+  int heads;       ///< Query heads in the group.
+  int first_head;  ///< This CTA takes those from here to `end_head`.
+  int end_head;
   int first_slot;
   int last_query;  ///< Where the first step's queries start.
   int steps;
@@ -21,16 +23,20 @@ struct Work {
   Origin key_origin;
   bool drawn;
 
-  __device__ __forceinline__ Work(const scores::Backward& call, const Tile& tile, int step)
+  __device__ __forceinline__ Work(const scores::Backward& call, const Tile& tile, int step, int way,
+                                  int ways)
       : group(tile.group),
         group_index(tile.group_index),
         first_key(tile.first),
         rows(tile.rows),
         heads(static_cast<int>(call.problem.heads) / static_cast<int>(call.problem.kv_heads)),
+        first_head(heads * way / ways),
+        end_head(heads * (way + 1) / ways),
         first_slot(tile.slot),
         last_query(static_cast<int>(group.queries - 1) / step * step),
         // Keys that no query sees take masked steps, which make their gradients zero.
-        steps(heads * (std::max(last_query - (call.causal() ? first_key : 0), 0) / step + 1)),
+        steps((end_head - first_head) *
+              (std::max(last_query - (call.causal() ? first_key : 0), 0) / step + 1)),
         query_origin(Origin::of(call.problem, group, false)),
         key_origin(Origin::of(call.problem, group, true)),
         drawn(call.draw.picks(group_index)) {}
@@ -72,6 +78,7 @@ struct Shared {
   ulonglong2 row_weights[kComputeThreads];  ///< Of the fingerprint. The registers have no room.
   Step steps[kStages];
   Work work;
+  int earlier_arrivals;  ///< Of the CTAs that share the tile.
 
   hopper::Barrier keys_loaded;
   hopper::Barrier loaded[kStages];
@@ -90,7 +97,7 @@ struct Shared {
 };
 static_assert(sizeof(Shared<64>) <= kSharedBytes && sizeof(Shared<128>) <= kSharedBytes);
 
-/// Steps go through the group's heads, and from the last queries to the first. CTAs that start
+/// Steps go through the CTA's heads, and from the last queries to the first. CTAs that start
 /// together thus read the same Q and dO, and add to the same dQ, at about the same time.
 template <int kWidth>
 __device__ __forceinline__ void load(const BackwardParams& p, Shared<kWidth>& shared) {
@@ -102,7 +109,7 @@ __device__ __forceinline__ void load(const BackwardParams& p, Shared<kWidth>& sh
   shared.v.load(p.v, work.key_origin, kv_head, work.first_key, shared.keys_loaded);
 
   Cursor<kStages> cursor;
-  Step step{work.last_query, 0, 0, 0};
+  Step step{work.last_query, work.first_head, 0, 0};
 #pragma unroll 1
   for (int left = work.steps; left > 0; --left) {
     const auto [stage, parity] = cursor.advance();
@@ -120,7 +127,7 @@ __device__ __forceinline__ void load(const BackwardParams& p, Shared<kWidth>& sh
     hopper::load_bytes(shared.statistics[stage],
                        p.workspace.statistics + int64_t{step.row} * kStatistics,
                        sizeof shared.statistics[0], loaded);
-    if (++step.head == work.heads) step = {step.query - kQueries, 0, 0, 0};
+    if (++step.head == work.end_head) step = {step.query - kQueries, work.first_head, 0, 0};
   }
   shared.finished.wait(0);
 }

@@ -74,7 +74,8 @@ __device__ __forceinline__ void print_inputs(const ForwardParams& p,
     const int part = keys ? attention::kK : attention::kQ;
     const uint16_t* first =
         static_cast<const uint16_t*>(problem.parts[part].data) + tile.offset(problem, part);
-    const uint64_t own = print_rows(first, problem.parts[part].strides[2], tile.rows, weights, lane);
+    const uint64_t own =
+        print_rows(first, problem.parts[part].strides[2], tile.rows, weights, lane);
     const uint64_t total = sum_prints(own) * scores::span_weight<Axis::kKey>(tile.first);
     if (lane == 0)
       hopper::add_word(keys ? ledger.keys + tile.group_index : ledger.queries + tile.slot, total);

@@ -125,11 +125,18 @@ class HopperKernels final : public scores::Kernels {
     const Problem& problem = call.problem;
     require_small(problem);
     const int64_t rows = scores::Ledger::slots(problem) * kTile;
-    const auto memory =
-        host_.allocate(device_, rows * (problem.width + kStatistics + 1) * sizeof(float));
+    const int ways = ways_for(call.original != nullptr ? *call.original : problem, sms_);
+    const Schedule schedule(problem, Schedule::Of::kKeys, static_cast<int>(ceil_div(sms_, ways)));
+    const int64_t shared_tiles = ways > 1 ? schedule.turns() : 0;
+    const int64_t share_floats = shared_tiles * ways * 2 * kTile * problem.width;
+    const auto memory = host_.allocate(
+        device_, (rows * (problem.width + kStatistics + 1) + share_floats) * sizeof(float) +
+                     shared_tiles * sizeof(int));
     Workspace workspace{static_cast<float*>(memory.get())};
     workspace.statistics = workspace.grad_q + rows * problem.width;
     workspace.squares = workspace.statistics + rows * kStatistics;
+    workspace.shares = reinterpret_cast<float4*>(workspace.squares + rows);
+    workspace.arrivals = reinterpret_cast<int*>(workspace.shares + share_floats / 4);
 
     const ContextScope scope(context_);
     const int queries = step_queries(static_cast<int>(problem.width));
@@ -141,17 +148,19 @@ class HopperKernels final : public scores::Kernels {
         .grad_k = map(problem, attention::kDK, kWarpRows),
         .grad_v = map(problem, attention::kDV, kWarpRows),
         .call = call,
-        .schedule = {problem, Schedule::Of::kKeys, sms_},
+        .schedule = schedule,
         .workspace = workspace,
         .scale_log2 = static_cast<float>(problem.rule.scale * kLog2E),
         .scale = static_cast<float>(problem.rule.scale),
-        .slots_per_head = static_cast<int>(scores::Ledger::slots_per_head(problem))};
+        .slots_per_head = static_cast<int>(scores::Ledger::slots_per_head(problem)),
+        .ways = ways};
     QueryParams by_query{call, {problem, Schedule::Of::kQueries, sms_}, workspace, p.scale};
+    if (ways > 1) launch_fill(workspace.arrivals, 0, shared_tiles * sizeof(int), stream);
     launch_prepare(by_query, stream);
     const Target target = call.strike.target;
     const bool drill = target == Target::kScores || target == Target::kDK || target == Target::kDV;
     launch_main((drill ? backward_drill_kernel : backward_kernel)(Variant::of(problem)),
-                p.schedule.turns(), stream, p);
+                schedule.turns() * ways, stream, p);
     if (target == Target::kDQ) {
       launch_grid(grad_q_drill_kernel(), by_query.schedule.turns(), stream, by_query);
       by_query.scale = 1;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cuda.h>
+#include <vector_types.h>
 
 #include <type_traits>
 
@@ -34,6 +35,10 @@ struct Workspace {
   float* grad_q = nullptr;      ///< Before the scale; see `grad_q_index`.
   float* statistics = nullptr;  ///< See `statistic_index`.
   float* squares = nullptr;     ///< The sum over channels of the square of dO O.
+
+  /// These two only if several CTAs share a tile of keys.
+  float4* shares = nullptr;  ///< By CTA: its dK and dV.
+  int* arrivals = nullptr;   ///< By tile: the CTAs that have stored their share. Starts at zero.
 };
 
 struct ForwardParams {
@@ -53,6 +58,7 @@ struct BackwardParams {
   float scale_log2;
   float scale;
   int slots_per_head;
+  int ways;  ///< See `ways_for`.
 };
 
 using ForwardKernel = void (*)(ForwardParams);

@@ -97,4 +97,12 @@ struct Schedule {
   }
 };
 
+/// How many CTAs of the backward pass share the query heads of one tile of keys. More than one if
+/// the tiles are too few to keep all SMs busy, as under tensor parallelism.
+inline int ways_for(const Problem& problem, int sms) {
+  const int64_t tiles = Schedule(problem, Schedule::Of::kKeys, sms).turns();
+  // Under a causal mask the longest tile takes twice the mean time. A tenth more is let pass.
+  return static_cast<int>(least(problem.heads / problem.kv_heads, ceil_div(18 * sms, 10 * tiles)));
+}
+
 }  // namespace aegis::gpu::flash
