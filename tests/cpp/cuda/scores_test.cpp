@@ -218,6 +218,18 @@ TEST_F(CudaScores, FlagsAStruckResult) {
   }
 }
 
+TEST_F(CudaScores, FlagsAnErrorInDqOrDkThatIsSmallerThanTheirRounding) {
+  make({.queries = 30, .keys = 30});
+  forward();
+  for (const Target target : {Target::kDQ, Target::kDK}) {
+    scores::Strike strike = flip(target, {0, 27, 43}, 0);
+    strike.fault.effect = Fault::Effect::kAdd;
+    strike.fault.amount = 0x1p-11;
+    backward(kAll, strike);
+    EXPECT_TRUE(judge());
+  }
+}
+
 TEST_F(CudaScores, ExcusesBadInputsAndFlagsABadResult) {
   for (const int part : {kQ, kK, kV, kDO}) {
     make({.queries = 20, .keys = 20});

@@ -1,5 +1,6 @@
 // The backward pass. A CTA keeps one tile of K and V, and walks over the queries of all the heads
-// that share them, so dK and dV need no atomics. dQ is added to a workspace in fp32.
+// that share them, or its part of those, so dK and dV need no atomics. dQ is added to a workspace
+// in fp32.
 //
 // A step works on transposed scores, whose rows are keys. P^T and dS^T are then left operands for
 // dV and dK as they lie in the registers, and only dQ needs dS in shared memory. The products are

@@ -98,7 +98,7 @@ class HopperKernels final : public scores::Kernels {
     load_judge_kernels();
   }
 
-  [[nodiscard]] scores::Arithmetic arithmetic() const override { return {.unit = 0x1p-9}; }
+  [[nodiscard]] scores::Arithmetic arithmetic() const override { return kArithmetic; }
 
   void forward(const scores::Forward& call, Stream stream) override {
     const Problem& problem = call.problem;

@@ -10,8 +10,11 @@
 
 namespace aegis::gpu::flash {
 
-inline constexpr int kSharedBytes = 227 * 1024;
+inline constexpr int kSharedBytes = 226 * 1024;
 inline constexpr double kLog2E = 1.4426950408889634;
+
+/// Tensor cores cut toward zero, which takes about 2^-26 of an accumulator in each step.
+inline constexpr scores::Arithmetic kArithmetic{.unit = 0x1p-20, .drift = 0x1p-25};
 
 /// Where a sequence starts in a tensor map, whose axes are channel, row, head and `outer`.
 ///
