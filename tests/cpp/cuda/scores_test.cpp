@@ -56,17 +56,19 @@ TEST_F(CudaScores, SharesKeysAmongHeadsAndKeepsABatchApart) {
 }
 
 TEST_F(CudaScores, SharesOutTheHeadsOfFewTilesAndRepeatsThatInAReplay) {
+  machine.clusters = 1;
+  start();
   for (const int64_t width : {64, 128}) {
-    make({.width = width, .batch = 3, .heads = 5, .queries = 40, .keys = 40});
-    ASSERT_EQ(gpu::flash::ways_for(problem_, backend_->identity().sms), 3);
+    make({.width = width, .batch = 2, .heads = 3, .queries = 40, .keys = 40});
+    ASSERT_EQ(gpu::flash::ways_for(problem_, backend_->identity().sms), 2);
     expect_right();
     // Two heads that cancel make the order of the sums show in the rounded results.
-    for_each_position(view(kQ).part({3, 0, 0}, 1, 40, width), [&](Position at) {
-      for (const int head : {3, 4}) {
+    for_each_position(view(kQ).part({0, 0, 0}, 1, 40, width), [&](Position at) {
+      for (const int head : {1, 2}) {
         const Position to{head, at.row, at.col};
         store_value(view(kQ).address(to), shape_.dtype, view(kQ).value(at));
         store_value(view(kDO).address(to), shape_.dtype,
-                    (head == 3 ? 0x1p16 : -0x1p16) * view(kDO).value(at));
+                    (head == 1 ? 0x1p16 : -0x1p16) * view(kDO).value(at));
       }
     });
     forward();
@@ -130,7 +132,8 @@ TEST_F(CudaScores, GivesTheSameBitsWhateverIsDrawn) {
 
 TEST_F(CudaScores, ChecksOnlyTheGroupsThatAreDrawn) {
   make({.heads = 6, .kv_heads = 6, .queries = 9, .keys = 9});
-  const scores::Draw half{.seed = 5, .rate = 0.5};
+  scores::Draw half{.seed = 0, .rate = 0.5};
+  while (half.seed < 64 && half.picks(0) == half.picks(1)) ++half.seed;
   forward(half);
   backward(half);
   int drawn = 0;
