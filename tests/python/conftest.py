@@ -18,6 +18,13 @@ def device(request):
     return request.param
 
 
+@pytest.fixture
+def gpu(device):
+    if device != "cuda":
+        pytest.skip("needs a GPU")
+    return device
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

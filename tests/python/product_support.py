@@ -1,5 +1,6 @@
 """Calls of FP8 and grouped matmuls, and what a guard makes of one."""
 
+import functools
 import math
 
 import torch
@@ -7,8 +8,9 @@ import torch
 from support import same_bits, watching
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
-#: Ragged, with empty groups at both ends and in the middle, and 24 of padding.
-ENDS = (0, 136, 136, 144, 296, 296)
+#: Ragged, with empty groups at both ends and in the middle, and padding. FP8 kernels need
+#: multiples of 16.
+ENDS = (0, 144, 144, 160, 304, 304)
 TOKENS = 320
 
 
@@ -21,12 +23,17 @@ def grouped_operands(form, dtype=torch.bfloat16, device="cpu", ends=ENDS):
         "depth": ((m, TOKENS), (n, TOKENS)),
         "batch": ((groups, m, k), (groups, n, k)),
     }[form]
-    a, b = torch.randn(a_shape), torch.randn(b_shape)
+    a, b = (torch.randn(shape, device=device) for shape in (a_shape, b_shape))
     for operand in (a, b):
         if operand.dim() == 2:
-            (operand.mT if form == "depth" else operand)[ends[-1] :] = math.nan
-    offsets = None if form == "batch" else torch.tensor(ends, dtype=torch.int32, device=device)
-    return a.to(device, dtype), b.to(device, dtype).mT, offsets
+            (operand.mT if form == "depth" else operand)[ends[-1] :].fill_(math.nan)
+    return a.to(dtype), b.to(dtype).mT, None if form == "batch" else _offsets(ends, device)
+
+
+@functools.cache
+def _offsets(ends, device):
+    """Kept, since a CUDA graph cannot capture a copy from the host."""
+    return torch.tensor(ends, dtype=torch.int32, device=device)
 
 
 def written(result, form):
@@ -34,11 +41,28 @@ def written(result, form):
 
 
 def fp8_operands(m=160, n=144, k=512, device="cpu", left=E4M3):
-    return torch.randn(m, k).to(device, left), torch.randn(n, k).to(device, E4M3).mT
+    a, b = (torch.randn(lines, k, device=device) for lines in (m, n))
+    return a.to(left), b.to(E4M3).mT
 
 
 def random_scales(*shape, device="cpu"):
-    return (0.5 + torch.rand(shape)).to(device)
+    return 0.5 + torch.rand(shape, device=device)
+
+
+def captured(work, guard=None):
+    """Warm up on a side stream, as PyTorch asks, and capture."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            work()
+            if guard is not None:
+                guard.step()
+    torch.cuda.current_stream().wait_stream(stream)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = work()
+    return graph, result
 
 
 def observe(out, call, inject=None, sensor="matmul"):

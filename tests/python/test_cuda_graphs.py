@@ -8,30 +8,8 @@ from torch.nn import functional
 
 from aegis_sdc.guard import WrongResult
 from aegis_sdc.pytorch import graphs
+from product_support import captured
 from support import same_bits, verdicts, watching
-
-
-@pytest.fixture
-def gpu(device):
-    if device != "cuda":
-        pytest.skip("needs a GPU")
-    return device
-
-
-def captured(work, guard=None):
-    """Warm up on a side stream, as PyTorch asks, and capture."""
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        for _ in range(3):
-            work()
-            if guard is not None:
-                guard.step()
-    torch.cuda.current_stream().wait_stream(stream)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = work()
-    return graph, result
 
 
 def coverage(guard, sensor="matmul"):
@@ -150,6 +128,31 @@ def test_reduce_overhead_trains_with_the_same_bits(gpu, out):
         # Two forward products, two weight gradients and one input gradient in each step.
         assert coverage(guard)["checked"] >= 50
     assert verdicts(guard) == []
+
+
+def test_graphed_callables_keep_their_bits_and_show_a_fault(gpu, out):
+    layers = (torch.nn.Linear(1024, 1024), torch.nn.GELU(), torch.nn.Linear(1024, 1024))
+    initial = torch.nn.Sequential(*layers).to(gpu, torch.bfloat16)
+    x = operand(gpu, 1024)
+
+    def train():
+        model = torch.cuda.make_graphed_callables(copy.deepcopy(initial), (x,))
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for _ in range(6):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+        return model[0].weight
+
+    expected = train()
+    with watching(out / "quiet") as guard:
+        assert same_bits(train(), expected)
+        # Three steps of warming up, and six replays.
+        assert coverage(guard)["checked"] == 5 * (3 + 6)
+    assert verdicts(guard) == []
+    with watching(out, inject="site=matmul:wgrad,step=4,value=add:100") as guard:
+        train()
+    assert verdicts(guard) == [("corruption", 4)]
 
 
 class EmptyGraph:

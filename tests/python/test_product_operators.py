@@ -1,8 +1,6 @@
 """GPU operators and Transformer Engine, on stand-ins. A process of its own has those as kernels."""
 
-import functools
 import importlib
-import itertools
 import json
 import pathlib
 import subprocess
@@ -12,72 +10,24 @@ import pytest
 import torch
 
 import engine_stand_ins as engine
+import product_forms as forms
 import product_stand_ins
+from product_forms import case
 from product_support import (
     E4M3,
-    E5M2,
     assert_caught,
     assert_quiet,
-    fp8_operands,
     grouped_operands,
     observe,
     random_scales,
 )
 
 aten = torch.ops.aten
-BF16, FP32 = torch.bfloat16, torch.float32
+BF16 = torch.bfloat16
 ONCE = "site=matmul,step=0,value=add:100"
 GEMM, GROUPED_GEMM = (
     f"transformer_engine::{n}" for n in ("generic_gemm", "te_general_grouped_gemm")
 )
-
-
-def grouped(form):
-    return aten._grouped_mm(*grouped_operands(form))
-
-
-def scaled_grouped(form, version):
-    a, b, ends = grouped_operands(form, E4M3)
-    of_a, of_b = (
-        random_scales(*x.shape[:2])
-        if x.dim() == 3
-        else random_scales(len(x) * (len(ends) if form == "depth" else 1))
-        for x in (a, b.mT)
-    )
-    if version == 1:
-        return aten._scaled_grouped_mm(a, b, of_a, of_b, ends)
-    return aten._scaled_grouped_mm_v2(a, b, [of_a], [1], [0], [of_b], [1], [0], ends)
-
-
-def scaled(version, recipes, k=512, dtype=BF16, bias=False, fast=False):
-    a, b = fp8_operands(k=k, left=E5M2 if bias else E4M3)
-    blocks = k // 128
-
-    def scales(recipe, lines):
-        """As (lines, depth)."""
-        if recipe == 5:
-            return random_scales(-(-lines // 128), -(-blocks // 4) * 4)
-        return random_scales(*{0: (1, 1), 1: (1, lines), 4: (blocks, lines)}[recipe]).mT
-
-    of_a, of_b = scales(recipes[0], len(a)), scales(recipes[1], b.shape[1])
-    added = torch.randn(b.shape[1]).to(dtype) if bias else None
-    if version == 1:
-        return aten._scaled_mm(a, b, of_a, of_b.mT, added, None, dtype, fast)
-    of_a, of_b = of_a.mT if recipes[0] == 5 else of_a, of_b if recipes[1] == 4 else of_b.mT
-    return aten._scaled_mm_v2(
-        a, b, [of_a], recipes[:1], [0], [of_b], recipes[1:], [0], added, dtype
-    )
-
-
-def mixed(name, in_place=False):
-    batch = (3,) if name.startswith("b") else ()
-    a, b = torch.randn(*batch, 130, 72).to(BF16), torch.randn(*batch, 72, 50).to(BF16)
-    operator, addend = getattr(aten, name), torch.randn(*batch, 130, 50)
-    if "add" not in name:
-        return operator.dtype(a, b, FP32)
-    if in_place:
-        return operator.dtype_out(addend, a, b, FP32, beta=0.5, alpha=3, out=addend)
-    return operator.dtype(addend, a, b, FP32, beta=0.5, alpha=3)
 
 
 def engine_module(name):
@@ -165,31 +115,9 @@ def fast_fp8(draw, k):
     return aten._scaled_mm(a, b.mT, torch.ones(()), torch.ones(()), None, None, BF16, True)
 
 
-def case(op, function, *args, **kwargs):
-    return op, functools.partial(function, *args, **kwargs)
-
-
-SPLITS = ("rows", "columns", "depth", "batch")
-SCALED = {1: "aten::_scaled_mm", 2: "aten::_scaled_mm_v2"}
-RECIPES = {"tensor": [0, 0], "row": [1, 1], "1x128": [4, 4], "right": [4, 5], "left": [5, 4]}
 #: Each form's name in findings, and a call of it.
 CHECKED = {
-    **{f"grouped {form}": case("aten::_grouped_mm", grouped, form) for form in SPLITS},
-    **{
-        f"scaled grouped {form} v{v}": case(
-            f"aten::_scaled_grouped_mm{end}", scaled_grouped, form, v
-        )
-        for form, (v, end) in itertools.product(SPLITS, ((1, ""), (2, "_v2")))
-    },
-    **{
-        f"{name} scales v{v}": case(SCALED[v], scaled, v, recipes, bias=name == "row")
-        for (name, recipes), v in itertools.product(RECIPES.items(), SCALED)
-    },
-    "padded block scales": case(SCALED[2], scaled, 2, [4, 5], k=384),
-    "fp16 output": case(SCALED[1], scaled, 1, [0, 0], dtype=torch.float16, bias=True),
-    "fast accumulation": case(SCALED[1], scaled, 1, [1, 1], k=128, fast=True),
-    **{n: case(f"aten::{n}.dtype", mixed, n) for n in ("mm", "bmm", "addmm", "baddbmm")},
-    "addmm in place": case("aten::addmm.dtype", mixed, "addmm", in_place=True),
+    **forms.on("cpu"),
     **{
         f"engine {layout} {kinds[0]}": case(GEMM, engine_gemm, layout, kinds)
         for layout in ("TN", "NN", "NT")
@@ -215,7 +143,7 @@ COUNTED = {
     "padding mask": ("attention", lambda: engine_attention("bshd", "padding")),
     "padding between": ("attention", lambda: engine_attention("thd", "padding", padded=True)),
     "softmax_type": ("attention", lambda: engine_attention("bshd", "causal", softmax_type="off")),
-    "type or form": ("matmul", lambda: scaled(1, [0, 0], dtype=E4M3)),
+    "type or form": ("matmul", lambda: forms.scaled("cpu", 1, [0, 0], dtype=E4M3)),
 }
 
 
@@ -230,7 +158,7 @@ def observe_all(folder):
         seen[name]["folder"] = str(folder / str(len(seen) - 1))
 
     # Hooks are installed before the package is imported, as under `aegis-sdc run`.
-    run("first", lambda: grouped("rows"))
+    run("first", CHECKED["grouped rows"][1])
     for name, (_, call) in CHECKED.items():
         run(name, call)
         run(f"{name} once", call, ONCE)
@@ -246,8 +174,8 @@ def observe_all(folder):
     run("deep", lambda: fast_fp8(torch.randn, 2048))
     run("one sign", lambda: fast_fp8(torch.rand, 2048))
     product_stand_ins.bugs.update(("empty groups unwritten", "scales reversed"))
-    run("unwritten", lambda: aten._grouped_mm(*grouped_operands("depth", ends=(0, 136, 296))))
-    run("misread", lambda: scaled(1, [1, 1]))
+    run("unwritten", lambda: aten._grouped_mm(*grouped_operands("depth", ends=(0, 144, 304))))
+    run("misread", lambda: forms.scaled("cpu", 1, [1, 1]))
     return seen
 
 
