@@ -50,8 +50,7 @@ def blind_spots(coverage: Mapping[str, Any]) -> str:
         "attention": "attention" not in coverage,
         f"convolutions, norms and other element-wise work{segments}": True,
         "the optimizer, collectives": "replica" not in coverage,
-        "Triton and custom kernels, flex_attention, matmuls that Inductor generates": True,
-        "and replays of CUDA graphs": True,
+        "Triton and custom kernels, flex_attention, and matmuls that Inductor generates": True,
     }
     return ", ".join(spot for spot, blind in spots.items() if blind)
 

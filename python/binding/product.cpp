@@ -81,9 +81,10 @@ std::optional<Product> read_call(const nb::tuple& given) {
   call.fast_accumulation = nb::cast<bool>(member(kFastAccumulation));
   call.always_tf32 = nb::cast<bool>(member(kAlwaysTf32));
   call.only_empty_groups = nb::cast<bool>(member(kOnlyEmptyGroups));
-  const bool readable = read_operand(member(kLeft), call.a) &&
-                        read_operand(member(kRight), call.b) && read_optional_view(member(kOut), call.out) &&
-                        read_optional_view(member(kAddend), call.addend) && read_groups(member(kEnds), call);
+  const bool readable =
+      read_operand(member(kLeft), call.a) && read_operand(member(kRight), call.b) &&
+      read_optional_view(member(kOut), call.out) &&
+      read_optional_view(member(kAddend), call.addend) && read_groups(member(kEnds), call);
   return readable ? std::optional(call) : std::nullopt;
 }
 

@@ -37,7 +37,8 @@ DrillCell* GraphDrills::cell_for(uint64_t kind, Backend& backend) {
 }
 
 std::shared_ptr<Fault> GraphDrills::arm(const Drill& drill, const Target& target, Backend& backend,
-                                        GraphKernels& kernels, Stream stream) {
+                                        GraphKernels& kernels, Stream stream,
+                                        DeviceExtent written) {
   auto armed =
       std::static_pointer_cast<Fault>(session_.host().allocate(backend.device(), sizeof(Fault)));
   const Aim::When when = when_of(drill);
@@ -48,6 +49,7 @@ std::shared_ptr<Fault> GraphDrills::arm(const Drill& drill, const Target& target
           .first_step = drill.step.value_or(0),
           .seed = hash_of(drill.seed, target.kind),
           .clean = target.clean,
+          .written = written,
           .dtype = target.dtype,
           .cell = cell_for(when == Aim::When::kOnce ? 0 : target.kind, backend),
           .armed = armed.get()};

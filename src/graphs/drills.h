@@ -20,7 +20,7 @@ class GraphDrills {
   /// Captures the aiming. The result is in device memory, and may be released once its users are
   /// captured too. `backend` has seen the capture, so it never frees its memory.
   std::shared_ptr<Fault> arm(const Drill& drill, const Target& target, Backend& backend,
-                             GraphKernels& kernels, Stream stream);
+                             GraphKernels& kernels, Stream stream, DeviceExtent written = {});
 
   /// Tells the injector what has fired. Never calls the host.
   void tally();

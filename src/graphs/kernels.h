@@ -17,6 +17,19 @@ struct DrillCell {
   int64_t fired = 0;  ///< Written after `fault`.
 };
 
+/// Where a result ends, if only the device knows. Null leaves a dimension whole.
+struct DeviceExtent {
+  const int32_t* rows = nullptr;
+  const int32_t* cols = nullptr;
+
+  [[nodiscard]] AEGIS_HD Matrices clip(const Matrices& whole) const {
+    const auto read = [](const int32_t* end, int64_t all) -> int64_t {
+      return end == nullptr ? all : *end < 0 ? 0 : *end;
+    };
+    return whole.part({}, whole.batch, read(rows, whole.rows), read(cols, whole.cols));
+  }
+};
+
 /// One chance for a drill to fire, which comes again on every replay.
 struct Aim {
   enum class When : uint8_t { kOnce, kByChance, kAlways };
@@ -28,6 +41,7 @@ struct Aim {
   int64_t first_step = 0;
   uint64_t seed = 0;
   Matrices clean;
+  DeviceExtent written;
   DType dtype = DType::kFloat32;
   DrillCell* cell = nullptr;
   Fault* armed = nullptr;  ///< In device memory. Its stage is `kNone` unless the drill fires.

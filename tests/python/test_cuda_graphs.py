@@ -1,6 +1,7 @@
 """Checks in CUDA graphs. Without a GPU only the counting of steps runs."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch.nn import functional
 
 from aegis_sdc.guard import WrongResult
 from aegis_sdc.pytorch import graphs
+from aegis_sdc.report import summarise
 from product_support import captured
 from support import same_bits, verdicts, watching
 
@@ -89,6 +91,20 @@ def test_a_graph_outlives_its_guard(gpu, out):
     assert same_bits(result, a @ a)
 
 
+def test_a_guard_may_start_and_an_old_one_be_freed_under_capture(gpu, out):
+    a, graph = operand(gpu), torch.cuda.CUDAGraph()
+    with watching(out / "old") as old:
+        expected = a @ a
+    with watching(out) as guard:
+        with torch.cuda.graph(graph):
+            del old
+            gc.collect()
+            result = a @ a
+        graph.replay()
+    assert same_bits(result, expected)
+    assert (guard.report()["coverage"]["matmul"]["checked"], verdicts(guard)) == (1, [])
+
+
 def test_a_captured_optimizer_ends_a_step_on_every_replay(gpu, out):
     model = torch.nn.Linear(512, 512, device=gpu)
     optimizer = torch.optim.Adam(model.parameters(), capturable=True)
@@ -128,6 +144,9 @@ def test_reduce_overhead_trains_with_the_same_bits(gpu, out):
         # Two forward products, two weight gradients and one input gradient in each step.
         assert coverage(guard)["checked"] >= 50
     assert verdicts(guard) == []
+    with watching(out / "drill", inject="site=matmul:wgrad,step=6,value=add:100") as guard:
+        train()
+    assert verdicts(guard) == [("corruption", 6)]
 
 
 def test_graphed_callables_keep_their_bits_and_show_a_fault(gpu, out):
@@ -178,6 +197,20 @@ def test_a_step_under_capture_counts_on_replay_instead(out, monkeypatch, empty_g
             empty_graph.replay()
             guard.step()
         assert guard.report()["steps"] == 3
+
+
+def test_a_graph_that_holds_no_checks_of_this_guard_is_reported(out, empty_graph):
+    older = EmptyGraph()
+    with watching(out / "older"):
+        older.capture_begin()
+    with watching(out) as guard:
+        newer = EmptyGraph()
+        newer.capture_begin()
+        for graph in (empty_graph, older, newer):
+            graph.replay()
+    report = guard.report()
+    assert report["coverage"]["matmul"]["unchecked"] == {"CUDA graph captured before the guard": 2}
+    assert "NOTHING WAS CHECKED" in summarise(report)
 
 
 def test_a_program_that_only_replays_is_stopped(out, monkeypatch, empty_graph):

@@ -37,6 +37,8 @@ class _Progress:
 _capture = _Capture()
 _progress = _Progress()
 _optimizers = weakref.WeakKeyDictionary[object, list[weakref.ref[torch.optim.Optimizer]]]()
+#: The session whose checks each graph holds.
+_sessions = weakref.WeakKeyDictionary[object, weakref.ref[object]]()
 
 
 def captures(optimizer: torch.optim.Optimizer) -> bool:
@@ -51,6 +53,10 @@ def beginning(original: _Method) -> _Method:
     @functools.wraps(original)
     def capture_begin(graph: object, *args: Any, **kwargs: Any) -> None:
         _capture.optimizers = _optimizers[graph] = []
+        if (session := runtime.current()) is None:
+            _sessions.pop(graph, None)
+        else:
+            _sessions[graph] = weakref.ref(session)
         original(graph, *args, **kwargs)
 
     return capture_begin
@@ -60,8 +66,10 @@ def replaying(original: _Method) -> _Method:
     @functools.wraps(original)
     def replay(graph: object, *args: Any, **kwargs: Any) -> None:
         original(graph, *args, **kwargs)
-        if (session := runtime.active) is None:
+        if (session := runtime.current()) is None:
             return
+        if (checker := _sessions.get(graph)) is None or checker() is not session:
+            session.sensors["matmul"].count_unchecked("CUDA graph captured before the guard")
         for reference in _optimizers.get(graph, ()):
             if (optimizer := reference()) is not None:
                 session.steps.optimizer_stepped(optimizer)

@@ -42,6 +42,7 @@ class MatmulChecker final : public Sensor {
   MatmulChecker(Session& session, MatmulKernel own) : session_(session), own_(std::move(own)) {}
 
   [[nodiscard]] const MatmulKernel& own() const { return own_; }
+  GraphChecks& graphs() { return graphs_; }
 
   /// The parts of `MatmulCheck`. A null plan leaves the call alone.
   std::unique_ptr<MatmulPlan> plan(Matmul call, Where where);

@@ -9,6 +9,8 @@ namespace {
 
 /// Fraction bits that an FP8 tensor core of Hopper or Ada keeps of each term, beside the largest.
 constexpr int kFp8AccumulatorBits = 13;
+/// The products that it adds at a time.
+constexpr double kFp8Step = 32;
 /// Without fast accumulation, Hopper's kernels move their sums to fp32 every 128 products.
 constexpr int64_t kLongestPromotedChain = 256;
 constexpr int kAda = 89;
@@ -146,12 +148,13 @@ void model_round_off(ProductTicket& ticket, const Product& call, const Backend& 
     const bool promotes = !call.fast_accumulation && backend.identity().compute_capability != kAda;
     const auto chain = static_cast<double>(promotes ? least(problem.depth(), kLongestPromotedChain)
                                                     : problem.depth());
-    // Each term loses half a unit on average, with its own sign. Terms of one sign lose more, and
-    // widen the site's tolerance.
+    // Each term loses half a unit on average, with its own sign, and each step shrinks the sum.
+    // Terms of one sign lose more, and widen the site's tolerance.
+    const double half_units = std::hypot(std::sqrt(chain), chain / kFp8Step / 2);
     ticket.tolerance.relative +=
-        kFp8Deviations * ticket.widening * std::ldexp(std::sqrt(chain), -kFp8AccumulatorBits - 1);
+        kFp8Deviations * ticket.widening * std::ldexp(half_units, -kFp8AccumulatorBits - 1);
     // At worst each loses a whole unit. Cuts toward zero never lose more than all of the terms.
-    const int lost = static_cast<int>(std::ceil(std::log2(chain + 32)));
+    const int lost = static_cast<int>(std::ceil(std::log2(chain + kFp8Step)));
     bits = std::clamp(kFp8AccumulatorBits + 1 - lost, 0, bits);
   }
   arithmetic.fraction_bits = static_cast<uint8_t>(bits);

@@ -1,6 +1,7 @@
 // Decides which products are checked, and carries that out.
-#include "core/session.h"
-#include "sensors/matmul/executor.h"
+#include <stdexcept>
+
+#include "sensors/matmul/checker.h"
 #include "sensors/product/call.h"
 
 namespace aegis {
@@ -18,15 +19,38 @@ struct ProductDevice {
   std::unique_ptr<ProductKernels> kernels;
 };
 
-/// The part of the output that the kernel writes. It waits for the device, so it is for drills.
+GraphChecks& graphs_of(Session& session) {
+  auto* matmul = dynamic_cast<MatmulChecker*>(session.sensor(SensorId::kMatmul));
+  if (matmul == nullptr) throw std::invalid_argument("a ProductSensor needs a MatmulSensor first");
+  return matmul->graphs();
+}
+
+const char* route_of(const ProductProblem& problem) {
+  return problem.only_empty_groups ? "empty groups" : "own";
+}
+
+int64_t blocks_in(const ProductProblem& problem) {
+  return problem.only_empty_groups ? 0 : problem.out.blocks();
+}
+
+/// Kernels write nothing past the last group.
+DeviceExtent written_extent(const ProductProblem& problem) {
+  const auto end_if = [&](Split split) {
+    return problem.split == split
+               ? static_cast<const int32_t*>(problem.ends.address({0, 0, problem.groups - 1}))
+               : nullptr;
+  };
+  return {end_if(Split::kRows), end_if(Split::kCols)};
+}
+
+/// It waits for the device, so it is for drills.
 Matrices written_part(const ProductProblem& problem, Backend& backend, Stream stream) {
-  const Matrices& out = problem.out;
-  if (problem.split != Split::kRows && problem.split != Split::kCols) return out;
+  DeviceExtent extent = written_extent(problem);
+  const int32_t*& on_device = extent.rows != nullptr ? extent.rows : extent.cols;
   int32_t end = 0;
-  backend.download(&end, problem.ends.address({0, 0, problem.groups - 1}), sizeof(end), stream);
-  end = std::max(end, 0);
-  return problem.split == Split::kRows ? out.part({}, 1, end, out.cols)
-                                       : out.part({}, 1, out.rows, end);
+  if (on_device != nullptr)
+    backend.download(&end, std::exchange(on_device, &end), sizeof(end), stream);
+  return extent.clip(problem.out);
 }
 
 }  // namespace
@@ -40,11 +64,15 @@ struct ProductPlan {
   std::optional<Shot> shot;
   /// What the output held, if the kernel adds to it.
   Scratch kept;
+  /// Set if the call is being captured in a CUDA graph, where the device draws and shoots.
+  bool captured = false;
+  const Drill* drill = nullptr;
 };
 
 class ProductChecker {
  public:
-  explicit ProductChecker(std::shared_ptr<Session> session) : session_(std::move(session)) {}
+  explicit ProductChecker(std::shared_ptr<Session> session)
+      : session_(std::move(session)), graphs_(graphs_of(*session_)) {}
 
   std::unique_ptr<ProductPlan> plan(const ProductSummary& summary) {
     if (!session_->enter(summary.where.pass)) return nullptr;
@@ -57,6 +85,7 @@ class ProductChecker {
   }
 
   void keep(ProductPlan& plan, const TensorView& out) {
+    if (!(plan.captured ? may_copy_in_graph(plan) : plan.draw.has_value())) return;
     try {
       const Meter meter = session_->governor().time_check(*plan.site, plan.flops);
       plan.kept = plan.device->executor.copy_of(matrices_of(out));
@@ -67,7 +96,10 @@ class ProductChecker {
 
   void finish(ProductPlan& plan, const ProductOperator& op, const Product& call) {
     try {
-      if (const char* reason = check(plan, op, call)) skip(reason, plan.flops);
+      const char* reason = check(plan, op, call);
+      if (reason == nullptr) return;
+      if (plan.captured) return graphs_.leave_out(captured_call(plan), reason);
+      skip(reason, plan.flops);
     } catch (const std::exception& error) {
       warn(error);
       skip("check failed", plan.flops);
@@ -87,21 +119,37 @@ class ProductChecker {
     Site& site =
         session_->sites().find({SensorId::kMatmul, summary.where.layer, part, summary.device,
                                 hash_of(ProductTicket::kMark, summary.width)});
-    const auto draw = session_->governor().admit(site, session_->step(), summary.flops);
-    Injector& injector = session_->injector();
-    const bool aimed_at = injector.aims_at("matmul") || injector.aims_at("store");
-    const auto shot =
-        aimed_at && summary.flops > 0 ? injector.due(part, session_->step()) : std::nullopt;
-    if (!draw && !shot) return skip("not sampled", summary.flops);
+    // As with plain matmuls, a GPU's first call loads our kernels, whether it is sampled or not.
     ProductDevice* device = device_for(summary.device);
     if (device == nullptr) return skip("device not supported", summary.flops);
-    if (device->executor.backend().capturing(device->executor.stream()))
-      return skip("captured in a CUDA graph", summary.flops);
-    return std::make_unique<ProductPlan>(
-        ProductPlan{this, device, &site, summary.flops, draw, shot, {}});
+    Backend& backend = device->executor.backend();
+    const Stream stream = device->executor.stream();
+    Injector& injector = session_->injector();
+    const bool aimed_at =
+        summary.flops > 0 && (injector.aims_at("matmul") || injector.aims_at("store"));
+
+    ProductPlan plan{this, device, &site, summary.flops, {}, {}, {}, backend.capturing(stream)};
+    if (plan.captured) {
+      if (aimed_at) plan.drill = graphs_.drills().due(part, graphs_.kernels(backend), stream);
+    } else {
+      plan.draw = session_->governor().admit(site, session_->step(), summary.flops);
+      if (aimed_at) plan.shot = injector.due(part, session_->step());
+      if (!plan.draw && !plan.shot) return skip("not sampled", summary.flops);
+    }
+    return std::make_unique<ProductPlan>(std::move(plan));
   }
 
-  /// Returns why the call was not checked, or null if it was.
+  /// A graph makes its copies on every replay, drawn or not.
+  [[nodiscard]] bool may_copy_in_graph(const ProductPlan& plan) const {
+    return plan.drill != nullptr || !session_->options().budget;
+  }
+
+  static CapturedCall captured_call(const ProductPlan& plan) {
+    Executor& executor = plan.device->executor;
+    return {executor.backend(), executor.stream(), *plan.site, plan.flops};
+  }
+
+  /// Returns why the call was not checked, or null if it has been counted.
   const char* check(ProductPlan& plan, const ProductOperator& op, const Product& call) {
     Backend& backend = plan.device->executor.backend();
     if (!is_well_formed(call, backend.device())) return "unsupported form";
@@ -113,8 +161,9 @@ class ProductChecker {
     ticket.site = plan.site->id;
     ticket.step = session_->step();
     if (plan.shot) spoil(plan, ticket);
-    if (!plan.draw) return "not sampled";
+    if (!plan.captured && !plan.draw) return "not sampled";
     if (ticket.in_place) {
+      if (plan.captured && !may_copy_in_graph(plan)) return "in place in a CUDA graph";
       const Matrices& kept = plan.kept.view;
       const Matrices& out = ticket.problem.out;
       if (!kept.present() || kept.batch != out.batch || kept.rows != out.rows ||
@@ -124,21 +173,41 @@ class ProductChecker {
       ticket.problem.addend = kept;
     }
 
-    const Meter meter = session_->governor().time_check(*plan.site, plan.flops);
     const Mode mode = session_->mode(backend);
     if (mode.fp16_accumulation && call.a.values.dtype == DType::kFloat16)
       return "fp16 accumulation";
     ticket.mode = mode.digest;
-    ticket.widening = plan.site->tolerance.next();
-    const auto weights = static_cast<uint32_t>(*plan.draw);
-    ticket.row_weights = weights & ~1U;
-    ticket.col_weights = weights >> 16 | 1U;
+    if (plan.draw) ticket.widening = plan.site->tolerance.next();
     describe_arithmetic(ticket, call, *plan.device, mode);
-    plan.device->kernels->check(ticket, backend, session_->host());
-    session_->coverage().checked(SensorId::kMatmul, call.only_empty_groups ? "empty groups" : "own",
-                                 plan.flops,
-                                 call.only_empty_groups ? 0 : ticket.problem.out.blocks());
+    plan.captured ? capture(plan, ticket) : run(plan, ticket);
     return nullptr;
+  }
+
+  void run(const ProductPlan& plan, ProductTicket ticket) {
+    const auto weights = static_cast<uint32_t>(plan.draw.value_or(0));
+    ticket.row_weights = row_draw(weights);
+    ticket.col_weights = col_draw(weights);
+    const Meter meter = session_->governor().time_check(*plan.site, plan.flops);
+    plan.device->kernels->check(ticket, plan.device->executor.backend(), session_->host());
+    session_->coverage().checked(SensorId::kMatmul, route_of(ticket.problem), plan.flops,
+                                 blocks_in(ticket.problem));
+  }
+
+  void capture(const ProductPlan& plan, const ProductTicket& ticket) {
+    const CapturedCall call = captured_call(plan);
+    const ProductProblem& problem = ticket.problem;
+    if (plan.drill != nullptr) {
+      GraphKernels& kernels = graphs_.kernels(call.backend);
+      const Target target{problem.out, {}, problem.out.dtype, drill_kind(ticket)};
+      const auto armed = graphs_.drills().arm(*plan.drill, target, call.backend, kernels,
+                                              call.stream, written_extent(problem));
+      kernels.spoil(problem.out, armed.get(), call.stream);
+    } else if (!graphs_.admit(call)) {
+      return;
+    }
+    graphs_.add(call, route_of(problem), blocks_in(problem), [&](Draw* draw) {
+      plan.device->kernels->check(ticket, call.backend, session_->host(), nullptr, draw);
+    });
   }
 
   static void describe_arithmetic(ProductTicket& ticket, const Product& call,
@@ -177,6 +246,7 @@ class ProductChecker {
   }
 
   std::shared_ptr<Session> session_;
+  GraphChecks& graphs_;
   std::mutex mutex_;
   std::array<std::unique_ptr<ProductDevice>, Devices::kSlots> devices_;
 };
@@ -188,7 +258,7 @@ ProductCheck& ProductCheck::operator=(ProductCheck&&) noexcept = default;
 ProductCheck::~ProductCheck() = default;
 
 void ProductCheck::keep(const TensorView& out) {
-  if (plan_ && plan_->draw) plan_->checker->keep(*plan_, out);
+  if (plan_) plan_->checker->keep(*plan_, out);
 }
 
 void ProductCheck::note_race() {

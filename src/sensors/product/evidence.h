@@ -1,7 +1,7 @@
 // The copy of a flagged tile in the arena, and the letter that announces it.
 #pragma once
 
-#include "sensors/product/sums.h"
+#include "sensors/product/standing.h"
 
 namespace aegis {
 
@@ -75,12 +75,14 @@ AEGIS_HD void copy_evidence(const ProductProblem& problem, const Tile& tile, std
 }
 
 AEGIS_HD ProductFlag flag_for(const ProductJob& job, const Standing& standing) {
-  return {job.ticket,
-          job.ticket.problem.tile(standing.worst),
-          job.records[standing.worst].sums,
-          standing.worst_score,
-          standing.flagged,
-          standing.judged};
+  ProductFlag flag{job.ticket,
+                   job.ticket.problem.tile(standing.worst),
+                   job.records[standing.worst].sums,
+                   standing.worst_score,
+                   standing.flagged,
+                   standing.judged};
+  if (job.draw != nullptr) flag.ticket.take(*job.draw);
+  return flag;
 }
 
 }  // namespace aegis

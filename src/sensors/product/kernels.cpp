@@ -3,16 +3,16 @@
 namespace aegis {
 
 void ProductKernels::check(const ProductTicket& ticket, Backend& backend, Host& host,
-                           BlockSums* inspection) {
+                           BlockSums* inspection, Draw* draw) {
   const ProductProblem& problem = ticket.problem;
-  const int64_t depth = problem.only_empty_groups ? 0 : problem.depth();
-  const int64_t a_sums = problem.bands(Split::kRows) * depth;
-  const int64_t b_sums = problem.bands(Split::kCols) * depth;
+  const size_t sums_bytes = problem.all_bands() * band_bytes(problem);
   const auto scratch = host.allocate(
-      backend.device(), (a_sums + b_sums) * sizeof(double) + problem.tiles() * sizeof(TileRecord));
-  auto* sums = static_cast<double*>(scratch.get());
+      backend.device(), sums_bytes + problem.tiles() * sizeof(TileRecord) + sizeof(uint32_t));
+  auto* records =
+      reinterpret_cast<TileRecord*>(static_cast<std::byte*>(scratch.get()) + sums_bytes);
   run({ticket, weights_for(ticket.row_weights), weights_for(ticket.col_weights), backend.outbox(),
-       inspection, sums, sums + a_sums, reinterpret_cast<TileRecord*>(sums + a_sums + b_sums)},
+       inspection, draw, scratch.get(), records,
+       reinterpret_cast<uint32_t*>(records + problem.tiles())},
       host.stream(backend.device()));
 }
 

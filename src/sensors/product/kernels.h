@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/backend.h"
+#include "graphs/draw.h"
 #include "sensors/matmul/arithmetic.h"
 #include "sensors/product/problem.h"
 
@@ -26,6 +27,14 @@ struct ProductTicket {
   uint32_t site = 0;
   float widening = 1;
   int64_t step = 0;
+
+  /// In a CUDA graph: fills in what the device has drawn.
+  AEGIS_HD void take(const Draw& draw) {
+    tolerance.widen(widening = draw.widening);
+    row_weights = row_draw(draw.bits);
+    col_weights = col_draw(draw.bits);
+    step = draw.step;
+  }
 };
 
 /// The body of a letter: the worst tile of one call.
@@ -51,10 +60,13 @@ struct ProductJob {
   Outbox outbox;
   /// If set, it gets the sums of the first tile, and nothing is posted.
   BlockSums* inspection = nullptr;
-  /// Scratch memory: each band's weighted sum over its lines, and a record for each tile.
-  double* a_sums = nullptr;
-  double* b_sums = nullptr;
+  /// In a CUDA graph: whether to check this time, and with which weights.
+  Draw* draw = nullptr;
+  /// Scratch memory: each band's weighted sums over its lines, a record for each tile, and a word
+  /// that says whether any record needs a second look.
+  void* band_sums = nullptr;
   TileRecord* records = nullptr;
+  uint32_t* remarkable = nullptr;
 };
 
 class ProductKernels {
@@ -64,6 +76,8 @@ class ProductKernels {
   ProductKernels& operator=(const ProductKernels&) = delete;
   virtual ~ProductKernels() = default;
 
+  /// The room that one band's sums take, which is a multiple of 8.
+  [[nodiscard]] virtual size_t band_bytes(const ProductProblem& problem) const = 0;
   /// Scores every tile, and posts the worst with its evidence if it is flagged.
   virtual void run(const ProductJob& job, Stream stream) = 0;
   /// Copies values and scales between two factors of one shape.
@@ -71,7 +85,7 @@ class ProductKernels {
 
   /// Runs the ticket's problem, with scratch memory from the host.
   void check(const ProductTicket& ticket, Backend& backend, Host& host,
-             BlockSums* inspection = nullptr);
+             BlockSums* inspection = nullptr, Draw* draw = nullptr);
 };
 
 std::unique_ptr<ProductKernels> make_product_kernels(Device device);

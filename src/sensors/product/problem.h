@@ -93,13 +93,24 @@ struct ProductProblem {
     return {slot / values.block_rows(), first, least(kBlock, values.rows - first)};
   }
 
-  /// Slots for runs along the depth.
-  [[nodiscard]] AEGIS_HD int64_t runs() const {
-    return split == Split::kDepth ? depth() / kRunLength + groups : ceil_div(depth(), kRunLength);
+  /// The bands that have sums, the left operand's first, and the place of one among them.
+  [[nodiscard]] AEGIS_HD int64_t all_bands() const {
+    return only_empty_groups ? 0 : bands(Split::kRows) + bands(Split::kCols);
   }
-  [[nodiscard]] AEGIS_HD Stretch run(int64_t slot) const {
-    if (split == Split::kDepth) return piece(slot, depth(), kRunLength);
-    return {0, slot * kRunLength, least(kRunLength, depth() - slot * kRunLength)};
+  [[nodiscard]] AEGIS_HD int64_t band_index(Split side, int64_t slot) const {
+    return side == Split::kRows ? slot : bands(Split::kRows) + slot;
+  }
+
+  /// Slots for slices, which are up to `unit` of the depth. A tile's slices are neighbours.
+  [[nodiscard]] AEGIS_HD int64_t slices(int64_t unit) const {
+    return split == Split::kDepth ? depth() / unit + groups : ceil_div(depth(), unit);
+  }
+  [[nodiscard]] AEGIS_HD Stretch slice(int64_t slot, int64_t unit) const {
+    if (split == Split::kDepth) return piece(slot, depth(), unit);
+    return {0, slot * unit, least(unit, depth() - slot * unit)};
+  }
+  [[nodiscard]] AEGIS_HD int64_t first_slice(const Tile& tile, int64_t unit) const {
+    return split == Split::kDepth ? tile.depth.first / unit + tile.depth.group : 0;
   }
 
   [[nodiscard]] AEGIS_HD int64_t tiles() const {
@@ -135,13 +146,18 @@ struct ProductProblem {
     return {out.batch == 1 ? 0 : tile.depth.group, tile.rows.first, tile.cols.first};
   }
 
+  /// A tile's part of the output or of the addend.
+  [[nodiscard]] AEGIS_HD Matrices block_of(const Matrices& whole, const Tile& tile) const {
+    return whole.part(origin(tile), 1, tile.rows.count, tile.cols.count);
+  }
+
   /// A tile as a product of its own, without groups.
   [[nodiscard]] AEGIS_HD ProductProblem part(const Tile& tile) const {
     const Stretch& k = tile.depth;
     return {a.part({k.group, tile.rows.first, k.first}, tile.rows.count, k.count),
             b.part({k.group, tile.cols.first, k.first}, tile.cols.count, k.count),
-            addend.part(origin(tile), 1, tile.rows.count, tile.cols.count),
-            out.part(origin(tile), 1, tile.rows.count, tile.cols.count),
+            block_of(addend, tile),
+            block_of(out, tile),
             {}};
   }
 };

@@ -5,6 +5,7 @@
 #include <filesystem>
 
 #include "aegis/attention.h"
+#include "aegis/product.h"
 #include "core/json.h"
 #include "graphs/kernels.h"
 #include "rig.h"
@@ -244,6 +245,36 @@ TEST_F(Graphs, OutliveTheirGuardAndThenNeitherCheckNorSpoil) {
   store_value(call.a.data, call.a.dtype, 3);
   graph.replay();
   EXPECT_TRUE(is_right(call));
+}
+
+TEST_F(Graphs, CheckGroupedProductsAndAimOnlyAtWhatTheyWrite) {
+  protect("site=matmul,value=add:100,step=2");
+  const int32_t end = 3;
+  const Product call{.a = {.values = tensor(200, 16), .scales = {}},
+                     .b = {.values = tensor(8, 16), .scales = {}},
+                     .addend = {},
+                     .out = tensor(200, 8),
+                     .split = Split::kRows,
+                     .ends = &end};
+  const ProductOperator op{"grouped", [](const Product& views) {
+                             const Matrices a = as_matrices(views.a.values);
+                             const Matrices b = as_matrices(views.b.values).transposed();
+                             const Matrices out =
+                                 as_matrices(views.out).part({}, 1, *views.ends, b.cols);
+                             for_each_position(out, [&](Position at) {
+                               store_value(out.address(at), out.dtype, accumulator_at(a, b, at));
+                             });
+                           }};
+  ProductSensor sensor(*guard_);
+  const Graph graph = capture([&] {
+    ProductCheck check = sensor.begin({{}, call.out.device, false, 8, 1e3});
+    machine.captured.launches.emplace_back([&] { op.kernel(call); });
+    check.finish(op, call);
+  });
+  replay_steps(graph, 4);
+  EXPECT_EQ(found(), (Found{{kCorruption, 2}}));
+  EXPECT_EQ(report()["coverage"]["matmul"]["seen"], 4);
+  EXPECT_EQ(report()["coverage"]["matmul"]["checked"], 4);
 }
 
 TEST_F(Graphs, CheckAttention) {

@@ -20,16 +20,20 @@ struct Form {
   Fp8 fp8;
   Scaling scaling;
   bool by_rows;
+  DType dtype = DType::kBFloat16;
+  int64_t depth = 144;
+  /// Of the left operand. The right one has its inverse.
+  double size = 1;
 };
 
 class CudaProduct : public Rig, public testing::WithParamInterface<Form> {
  protected:
-  /// A right result in bf16. The padding of the output is NaN.
+  /// A right result, in fp32 if nothing is split. The padding of the output is NaN.
   ProductTicket ticket_for(const Form& form) {
     const auto extent = [&](Split split, int64_t plain) {
       return form.split == split ? kTokens : plain;
     };
-    const int64_t depth = extent(Split::kDepth, form.scaling >= Scaling::k1x128 ? 144 : 21);
+    const int64_t depth = extent(Split::kDepth, form.depth);
     ProductTicket ticket;
     ProductProblem& problem = ticket.problem;
     problem.split = form.split;
@@ -39,13 +43,14 @@ class CudaProduct : public Rig, public testing::WithParamInterface<Form> {
     problem.a = factor(form, Split::kRows, extent(Split::kRows, 24), depth);
     problem.b = factor(form, Split::kCols, extent(Split::kCols, 130), depth);
     const bool stacked = form.split == Split::kNone || form.split == Split::kDepth;
-    problem.out = matrices(DType::kBFloat16, stacked ? kGroups : 1, problem.a.values.rows,
-                           problem.b.values.rows, Layout::kRows);
+    const DType out = form.split == Split::kNone ? DType::kFloat32 : DType::kBFloat16;
+    problem.out = matrices(out, stacked ? kGroups : 1, problem.a.values.rows, problem.b.values.rows,
+                           Layout::kRows);
     for_each_position(problem.out, [&](Position at) {
-      store_value(problem.out.address(at), DType::kBFloat16, expected(problem, at));
+      store_value(problem.out.address(at), out, expected(problem, at));
     });
     ticket.tolerance.relative = 1e-6;
-    ticket.tolerance.stored_relative = 0x1p-6;
+    ticket.tolerance.stored_relative = 4 * format_of(out).unit;
     ticket.tolerance.stored_floor = 1e-30;
     ticket.col_weights = 1;
     return ticket;
@@ -58,9 +63,10 @@ class CudaProduct : public Rig, public testing::WithParamInterface<Form> {
  private:
   Factor factor(const Form& form, Split side, int64_t lines, int64_t depth) {
     const int64_t groups = form.split == side || form.split == Split::kDepth ? 1 : kGroups;
-    Factor result{matrices(DType::kBFloat16, groups, lines, depth,
-                           form.by_rows ? Layout::kRows : Layout::kCols),
-                  form.fp8, form.scaling};
+    Factor result{
+        matrices(form.dtype, groups, lines, depth, form.by_rows ? Layout::kRows : Layout::kCols,
+                 side == Split::kRows ? form.size : 1 / form.size),
+        form.fp8, form.scaling};
     if (form.fp8 == Fp8::kNone) return result;
     // Neither format has a NaN or an infinity with these bits clear.
     for_each_position(result.values, [&](Position at) {
@@ -100,7 +106,7 @@ TEST_P(CudaProduct, IsQuietAndThenPostsTheWrongTileWithItsEvidence) {
 
   const Position wrong{problem.out.batch - 1, problem.split == Split::kRows ? 150 : 5,
                        problem.split == Split::kCols ? 150 : 129};
-  store_value(problem.out.address(wrong), DType::kBFloat16, 1e4);
+  store_value(problem.out.address(wrong), problem.out.dtype, 1e4);
   check(ticket);
   ASSERT_EQ(letters(), 1);
   const Outbox outbox = backend_->outbox();
@@ -132,13 +138,19 @@ TEST_P(CudaProduct, IsQuietAndThenPostsTheWrongTileWithItsEvidence) {
   EXPECT_EQ(letters(), 1);
 }
 
-INSTANTIATE_TEST_SUITE_P(Forms, CudaProduct,
-                         testing::Values(Form{Split::kRows, Fp8::kNone, Scaling::kNone, true},
-                                         Form{Split::kCols, Fp8::kE5M2, Scaling::kLine, true},
-                                         Form{Split::kDepth, Fp8::kNone, Scaling::kNone, false},
-                                         Form{Split::kDepth, Fp8::kE4M3, Scaling::kLine, true},
-                                         Form{Split::kNone, Fp8::kE4M3, Scaling::k1x128, false},
-                                         Form{Split::kNone, Fp8::kE4M3, Scaling::k128x128, true}));
+INSTANTIATE_TEST_SUITE_P(
+    Forms, CudaProduct,
+    testing::Values(Form{Split::kRows, Fp8::kNone, Scaling::kNone, true},
+                    Form{Split::kRows, Fp8::kNone, Scaling::kNone, true, DType::kFloat16, 21},
+                    Form{Split::kNone, Fp8::kNone, Scaling::kNone, true, DType::kFloat16, 24},
+                    Form{Split::kNone, Fp8::kNone, Scaling::kNone, false, DType::kFloat32, 21},
+                    Form{Split::kNone, Fp8::kNone, Scaling::kNone, true, DType::kBFloat16, 24,
+                         2e38},
+                    Form{Split::kCols, Fp8::kE5M2, Scaling::kLine, true},
+                    Form{Split::kDepth, Fp8::kNone, Scaling::kNone, false},
+                    Form{Split::kDepth, Fp8::kE4M3, Scaling::kLine, true},
+                    Form{Split::kNone, Fp8::kE4M3, Scaling::k1x128, false},
+                    Form{Split::kNone, Fp8::kE4M3, Scaling::k128x128, true}));
 
 }  // namespace
 }  // namespace aegis::emulator

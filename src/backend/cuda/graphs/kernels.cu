@@ -112,10 +112,11 @@ __device__ __forceinline__ double rms_of(const Matrices& values) {
 }
 
 /// For the whole CTA. Returns the first attempt that changes a value, or -1.
-__device__ __forceinline__ int64_t first_place(const Aim& aim, Fault fault, uint64_t draw) {
+__device__ __forceinline__ int64_t first_place(const Matrices& clean, DType dtype, Fault fault,
+                                               uint64_t draw) {
   __shared__ bool changes[kThreads];
-  for (int64_t first = 0; first < aim.clean.size(); first += kThreads) {
-    changes[threadIdx.x] = try_place(fault, aim.clean, aim.dtype, draw, first + threadIdx.x);
+  for (int64_t first = 0; first < clean.size(); first += kThreads) {
+    changes[threadIdx.x] = try_place(fault, clean, dtype, draw, first + threadIdx.x);
     if (__syncthreads_or(changes[threadIdx.x]) == 0) continue;
     int thread = 0;
     while (!changes[thread]) ++thread;
@@ -137,16 +138,17 @@ __global__ __launch_bounds__(kThreads, 1) void aim_kernel(const __grid_constant_
   if (draw == 0) return;
 
   const bool stuck = __syncthreads_or(threadIdx.x == 0 && cell.stuck) != 0;
+  const Matrices clean = aim.written.clip(aim.clean);
   Fault fault = aim.fault;
   int64_t attempt = 0;
   if (!stuck) {
     if (aim.random_bits > 0) fault.mask = random_mask(aim.random_bits, draw);
-    if (fault.effect == Fault::Effect::kAdd) fault.amount *= rms_of(aim.clean);
-    attempt = first_place(aim, fault, draw);
+    if (fault.effect == Fault::Effect::kAdd) fault.amount *= rms_of(clean);
+    attempt = first_place(clean, aim.dtype, fault, draw);
   }
   if (attempt < 0 || threadIdx.x != 0) return;
   if (!stuck) {
-    try_place(fault, aim.clean, aim.dtype, draw, attempt);
+    try_place(fault, clean, aim.dtype, draw, attempt);
     fault.previous.data = nullptr;
     cell.fault = fault;
     cell.stuck = aim.when == Aim::When::kAlways;

@@ -5,17 +5,15 @@
 //   fused  fused kernel, judge
 #include "sensors/matmul/kernels.h"
 
-#include <mutex>
 #include <optional>
 #include <stdexcept>
-#include <vector>
 
 #include "backend/cuda/elementwise.h"
+#include "backend/cuda/graphs/weights.h"
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/matmul/fused.h"
 #include "backend/cuda/matmul/judge.h"
 #include "backend/cuda/matmul/passes.h"
-#include "backend/cuda/memory.h"
 #include "backend/cuda/runs.cuh"
 
 namespace aegis {
@@ -114,7 +112,7 @@ class CudaMatmulKernels final : public MatmulKernels {
       scratch = host_.allocate(backend_.device(), Workspace::bytes(job.operands));
       workspace = Workspace(job.operands, scratch.get());
       workspace.draw = job.draw;
-      if (job.draw != nullptr) workspace.all_weights = all_weights();
+      if (job.draw != nullptr) workspace.all_weights = all_weights_.get(context_);
     }
 
     const ContextScope scope(context_);
@@ -142,19 +140,6 @@ class CudaMatmulKernels final : public MatmulKernels {
   }
 
  private:
-  /// In device memory that is never freed, since a graph may outlive us.
-  const Weights* all_weights() {
-    std::call_once(weights_once_, [&] {
-      std::vector<Weights> all;
-      for (uint32_t draw = 0; draw < kWeightDraws; ++draw) all.push_back(weights_for(draw));
-      Memory memory(context_);
-      memory.keep_forever();
-      all_weights_ =
-          reinterpret_cast<Weights*>(memory.on_device(all.size() * sizeof(Weights), all.data()));
-    });
-    return all_weights_;
-  }
-
   /// Faults are separate launches, so a drill takes its sums with the very same kernel.
   static void round_accumulators(const Job& job, const Workspace& workspace, Stream stream) {
     if (job.fault.stage == Fault::Stage::kAccumulator) {
@@ -172,8 +157,7 @@ class CudaMatmulKernels final : public MatmulKernels {
   Context context_;
   std::optional<FusedMatmul> fused_;
   bool judge_starts_early_ = false;
-  std::once_flag weights_once_;
-  const Weights* all_weights_ = nullptr;
+  DeviceWeights all_weights_;
 };
 
 }  // namespace
