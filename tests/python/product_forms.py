@@ -23,7 +23,9 @@ def grouped(device, form):
 
 
 def scaled_grouped(device, form, version):
-    a, b, ends = grouped_operands(form, E4M3, device)
+    # Hopper's FP8 kernel takes no group without depth.
+    options = {"ends": (144, 160, 304)} if form == "depth" else {}
+    a, b, ends = grouped_operands(form, E4M3, device, **options)
     of_a, of_b = (
         random_scales(*x.shape[:2], device=device)
         if x.dim() == 3

@@ -78,7 +78,9 @@ def _scaled_grouped_mm(a, b, of_a, of_b, ends=None, *_, dtype=torch.bfloat16):
         if a.dim() == b.dim() == 3:
             out[group] = x @ y * scale
         elif a.dim() == b.dim():
-            if end > start or "empty groups unwritten" not in bugs:
+            if end == start and "empty groups stale" in bugs:
+                out[group] = out[group - 1]
+            elif end > start or "empty groups unwritten" not in bugs:
                 out[group] = x[:, part] @ y[part] * scale
         elif a.dim() == 2:
             out[part] = x[part] @ y * scale[part]

@@ -15,7 +15,7 @@ TOKENS = 320
 
 
 def grouped_operands(form, dtype=torch.bfloat16, device="cpu", ends=ENDS):
-    """The right operand is column-major. What lies past the last group is NaN."""
+    """What lies past the last group is NaN."""
     groups, m, n, k = len(ends), 48, 144, 32
     a_shape, b_shape = {
         "rows": ((TOKENS, k), (groups, n, k)),
@@ -27,6 +27,9 @@ def grouped_operands(form, dtype=torch.bfloat16, device="cpu", ends=ENDS):
     for operand in (a, b):
         if operand.dim() == 2:
             (operand.mT if form == "depth" else operand)[ends[-1] :].fill_(math.nan)
+    if form == "depth" and dtype != E4M3:
+        # Only in the layout of a weight gradient does Hopper's kernel take a group without depth.
+        a, b = (operand.mT.contiguous().mT for operand in (a, b))
     return a.to(dtype), b.to(dtype).mT, None if form == "batch" else _offsets(ends, device)
 
 

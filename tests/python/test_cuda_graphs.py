@@ -210,7 +210,7 @@ def test_a_graph_that_holds_no_checks_of_this_guard_is_reported(out, empty_graph
             graph.replay()
     report = guard.report()
     assert report["coverage"]["matmul"]["unchecked"] == {"CUDA graph captured before the guard": 2}
-    assert "NOTHING WAS CHECKED" in summarise(report)
+    assert "NOTHING WAS CHECKED" in summarise(report, findings_shown=0)
 
 
 def test_a_program_that_only_replays_is_stopped(out, monkeypatch, empty_graph):

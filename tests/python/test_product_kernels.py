@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import product_forms
-from product_support import assert_caught, assert_quiet, captured, observe
-from support import same_bits, verdicts, watching
+from product_support import E4M3, assert_caught, assert_quiet, captured, observe
+from support import same_bits, same_state, verdicts, watching
 
 FORMS = product_forms.on("cuda")
 IN_GRAPHS = ("grouped rows", "grouped depth", "row scales v1", "right scales v2", "addmm in place")
@@ -61,8 +61,70 @@ def test_a_fault_in_a_graph_has_the_step_of_its_replay(out, name):
     assert (guard.findings[0]["op"], guard.findings[0]["replayed"]) == (op, True)
 
 
+@pytest.mark.parametrize("fast", [False, True])
+@pytest.mark.parametrize("depth", [4096, 65536])
+def test_the_short_accumulator_of_fp8_is_no_fault(out, depth, fast):
+    one = torch.ones((), device="cuda")
+
+    def multiply(draw):
+        a, b = draw(2, 1024, depth, device="cuda").to(E4M3)
+        return torch._scaled_mm(a, b.mT, one, one, None, None, torch.float32, fast)
+
+    assert_quiet(observe(out / "both signs", lambda: multiply(torch.randn)))
+    assert observe(out, lambda: multiply(torch.rand))["findings"] == []
+
+
+class Fp8Linear(torch.autograd.Function):
+    @staticmethod
+    def multiply(a, b):
+        """Of rows by rows."""
+        of_a, of_b = (x.abs().amax(1, keepdim=True).float().clamp(1e-12) / 256 for x in (a, b))
+        a, b = (a / of_a).to(E4M3).contiguous(), (b / of_b).to(E4M3).contiguous()
+        return torch._scaled_mm(a, b.mT, of_a, of_b.mT, out_dtype=torch.bfloat16)
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x)
+        return Fp8Linear.multiply(x, weight)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return None, Fp8Linear.multiply(grad.mT, ctx.saved_tensors[0].mT)
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_compiled_fp8_and_experts_train_unchanged_and_show_a_fault(out, mode):
+    ends = torch.tensor([3, 3, 140, 256], dtype=torch.int32, device="cuda")
+
+    def forward(x, dense, experts):
+        return torch._grouped_mm(Fp8Linear.apply(x, dense), experts.mT, ends).square().mean()
+
+    def train():
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        compiled = torch.compile(forward, mode=mode, fullgraph=True)
+        shapes = (256, 128), (128, 128), (4, 64, 128)
+        x, *weights = (torch.randn(shape, device="cuda").bfloat16() / 4 for shape in shapes)
+        optimizer = torch.optim.SGD([weight.requires_grad_() for weight in weights], 0.1)
+        for step in range(8):
+            optimizer.zero_grad()
+            with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+                compiled(x, *weights).backward()
+            optimizer.step()
+        return weights
+
+    expected = train()
+    with watching(out / "quiet") as guard:
+        assert same_state(expected, train())
+    # Two products forward, two weight gradients and one input gradient.
+    assert (guard.report()["coverage"]["matmul"]["checked"], verdicts(guard)) == (5 * 8, [])
+    with watching(out, inject="site=matmul,step=5,value=add:100") as guard:
+        train()
+    assert verdicts(guard) == [("corruption", 5)]
+
+
 def test_a_graph_checks_some_of_its_replays_under_a_budget(out):
-    a, one = torch.randn(4096, 4096, device="cuda").to(torch.float8_e4m3fn), torch.ones(()).cuda()
+    a, one = torch.randn(4096, 4096, device="cuda").to(E4M3), torch.ones(()).cuda()
     with watching(out, budget="2%") as guard:
         graph, _ = captured(lambda: torch._scaled_mm(a, a.mT, one, one, out_dtype=torch.bfloat16))
         for _ in range(1000):

@@ -79,11 +79,12 @@ def engine_grouped(layout):
     return torch.stack(outs)
 
 
-def engine_attention(form, mask, padded=False, **options):
+def engine_attention(form, mask, padded=False, keys=48, **options):
     module = engine_module("cpp_extensions.fused_attn")
     lead = {"sbhd": (48, 2), "bshd": (2, 48), "thd": (96,)}[form]
     q, grad = torch.randn(2, *lead, 4, 16).to(BF16)
     k, v = torch.randn(2, *lead, 2, 16).to(BF16)
+    k, v = (k, v) if keys == 48 else (k[:, :keys], v[:, :keys])
     starts = torch.tensor([0, 40 if form == "thd" else 48, 96], dtype=torch.int32)
     layout = f"{form}_{form}_{form}"
     options |= {"qkv_layout": layout, "o_format": form, "attn_mask_type": mask}
@@ -142,6 +143,7 @@ COUNTED = {
     "version": ("attention", lambda: in_release("3.0", ATTENTION["bshd"])),
     "padding mask": ("attention", lambda: engine_attention("bshd", "padding")),
     "padding between": ("attention", lambda: engine_attention("thd", "padding", padded=True)),
+    "last key": ("attention", lambda: engine_attention("bshd", "causal_bottom_right", keys=32)),
     "softmax_type": ("attention", lambda: engine_attention("bshd", "causal", softmax_type="off")),
     "type or form": ("matmul", lambda: forms.scaled("cpu", 1, [0, 0], dtype=E4M3)),
 }
@@ -175,6 +177,8 @@ def observe_all(folder):
     run("one sign", lambda: fast_fp8(torch.rand, 2048))
     product_stand_ins.bugs.update(("empty groups unwritten", "scales reversed"))
     run("unwritten", lambda: aten._grouped_mm(*grouped_operands("depth", ends=(0, 144, 304))))
+    product_stand_ins.bugs.add("empty groups stale")
+    run("stale", lambda: aten._grouped_mm(*grouped_operands("depth", ends=(144, 144, 304))))
     run("misread", lambda: forms.scaled("cpu", 1, [1, 1]))
     return seen
 
@@ -211,6 +215,11 @@ def test_the_gradient_of_an_empty_group_must_be_zero(seen):
     (finding,) = seen["unwritten"]["findings"]
     assert finding["product"]["group"] == 0
     assert finding["verdict"] == "reproducible"
+
+
+def test_old_values_in_an_empty_group_are_not_blamed_on_the_device(seen):
+    assert_caught(seen["stale"], "aten::_grouped_mm", "suspect")
+    assert "The group is empty" in seen["stale"]["findings"][0]["cause"]
 
 
 def test_an_operator_that_reads_its_scales_otherwise_is_only_suspect(seen):

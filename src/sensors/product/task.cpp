@@ -11,6 +11,8 @@ namespace {
 
 /// With fewer tiles, a fault in one or two is most of the output.
 constexpr uint32_t kLeastTilesToDoubt = 4;
+/// A tile looks unwritten if more than one in this many elements are wrong.
+constexpr int64_t kLeastStaleShare = 16;
 
 /// The type that holds the tile's values once their scales are applied.
 DType plain_type(const ProductProblem& problem) {
@@ -78,7 +80,8 @@ class ProductTask final : public MatmulTask {
     Outcome outcome = MatmulTask::conclude(replayed);
     if (auto* found = std::get_if<Case>(&outcome)) {
       describe(*found);
-      doubt(*found);
+      doubt_empty_group(*found);
+      doubt_layout(*found);
     }
     return outcome;
   }
@@ -166,9 +169,23 @@ class ProductTask final : public MatmulTask {
     description["fp32_fraction_bits"] = 23;
   }
 
+  /// Some kernels leave old values where a group is empty. A replay among zeros may not show that.
+  void doubt_empty_group(Case& found) const {
+    const Tile& tile = product_.tile;
+    const auto wrong = found.details["wrong_elements"].get<int64_t>();
+    if (found.verdict != Verdict::kCorruption || tile.depth.count > 0 ||
+        kLeastStaleShare * wrong <= tile.rows.count * tile.cols.count) {
+      return;
+    }
+    found.verdict = Verdict::kSuspect;
+    found.cause +=
+        " The group is empty, so its result must be zero. Some kernels do not write it at all, "
+        "which spoils training on a healthy device too.";
+  }
+
   /// These operators change from release to release. One whose layout is no longer what was
   /// assumed looks wrong nearly everywhere, and never right on replay.
-  void doubt(Case& found) const {
+  void doubt_layout(Case& found) const {
     const bool never_right = found.verdict == Verdict::kReproducible ||
                              (found.verdict == Verdict::kCorruption && !found.details["replayed"]);
     if (!never_right || product_.judged_tiles < kLeastTilesToDoubt ||

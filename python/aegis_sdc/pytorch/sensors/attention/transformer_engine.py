@@ -61,7 +61,12 @@ class Function:
         if given["attn_bias_type"] != "no_bias":
             return "attention bias"
         if form != "thd":
-            return "padding mask" if "padding" in given["attn_mask_type"] else None
+            mask, positions = given["attn_mask_type"], form.index("s")
+            square = given["q"].shape[positions] == given["k"].shape[positions]
+            aligns_ends = "bottom_right" in mask or given.get("bottom_right_diagonal")
+            if "causal" in mask and aligns_ends and not square:
+                return "mask that is aligned to the last key"
+            return "padding mask" if "padding" in mask else None
         gaps = (
             not _same(given[f"cu_seqlens_{side}_padded"], given[f"cu_seqlens_{side}"])
             for side in ("q", "kv")

@@ -27,20 +27,18 @@ _aten: Any = torch.ops.aten
 
 #: By the ranks of the operands.
 _SPLITS = {(2, 3): Split.ROWS, (3, 2): Split.COLUMNS, (2, 2): Split.DEPTH, (3, 3): Split.NONE}
-#: Compute capabilities for which `_grouped_mm` has a bf16 kernel of its own.
-_GROUPED_KERNELS = (9, 10)
+#: From Hopper on, `_grouped_mm` may have a kernel of its own for 16-bit types.
+_HOPPER = (9, 0)
 
 
 @functools.cache
-def _has_grouped_kernel(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in _GROUPED_KERNELS
+def _may_have_grouped_kernel(gpu: int) -> bool:
+    return gpu >= 0 and torch.cuda.get_device_capability(gpu) >= _HOPPER
 
 
 def loops_over_groups(a: Tensor) -> bool:
     """Whether `_grouped_mm` calls `mm` for each group, which shows more than its own result."""
-    if a.dtype == torch.float32:
-        return a.is_cuda
-    return a.dtype == torch.float16 or not _has_grouped_kernel(a.device)
+    return a.is_cuda if a.dtype == torch.float32 else not _may_have_grouped_kernel(a.get_device())
 
 
 def multiplies_in_fp32(a: Tensor, out_dtype: torch.dtype | None) -> bool:
