@@ -106,6 +106,8 @@ class AEGIS_API ProductSensor {
   ProductSensor& operator=(const ProductSensor&) = delete;
   ~ProductSensor();
 
+  /// As `MatmulSensor::rests`.
+  [[nodiscard]] bool rests(Device device, double flops);
   [[nodiscard]] ProductCheck begin(const ProductSummary& summary);
 
  private:

@@ -116,12 +116,16 @@ const ProductOperator* new_operator(std::string name, nb::handle replay) {
                              }};
 }
 
+Device product_device(int gpu) {
+  return gpu < 0 ? Device{} : Device{DeviceKind::kCuda, static_cast<int16_t>(gpu)};
+}
+
 std::optional<ProductCheck> begin(ProductSensor& sensor, LayerId layer, uint8_t pass, int gpu,
                                   bool over_tokens, int64_t width, double flops) {
-  const Device device = gpu < 0 ? Device{} : Device{DeviceKind::kCuda, static_cast<int16_t>(gpu)};
   ProductCheck check;
   call_library([&] {
-    check = sensor.begin({{layer, static_cast<Pass>(pass)}, device, over_tokens, width, flops});
+    check = sensor.begin(
+        {{layer, static_cast<Pass>(pass)}, product_device(gpu), over_tokens, width, flops});
   });
   return check ? std::optional(std::move(check)) : std::nullopt;
 }
@@ -153,7 +157,11 @@ void bind_product(nb::module_& parent) {
         if (!call) return check.skip("unsupported type or form");
         call_library([&] { check.finish(op, *call); });
       });
-  nb::class_<ProductSensor>(module, "Sensor").def(nb::init<Guard&>()).def("begin", begin);
+  nb::class_<ProductSensor>(module, "Sensor")
+      .def(nb::init<Guard&>())
+      .def("rests", [](ProductSensor& sensor, int gpu,
+                       double flops) { return sensor.rests(product_device(gpu), flops); })
+      .def("begin", begin);
   module.def("inside", &Inside::now);
   module.def("run_inside", [](nb::handle kernel, const nb::tuple& args, const nb::dict& kwargs) {
     const Inside inside;

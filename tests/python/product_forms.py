@@ -97,6 +97,8 @@ def on(device):
         "padded block scales": case(SCALED[2], scaled, device, 2, [4, 5], k=384),
         "fp16 output": case(SCALED[1], scaled, device, 1, [0, 0], dtype=torch.float16, bias=True),
         "fp32 output": case(SCALED[1], scaled, device, 1, [0, 0], dtype=FP32),
-        **{n: case(f"aten::{n}.dtype", mixed, device, n) for n in ("mm", "bmm", "addmm", "baddbmm")},
+        **{
+            n: case(f"aten::{n}.dtype", mixed, device, n) for n in ("mm", "bmm", "addmm", "baddbmm")
+        },
         "addmm in place": case("aten::addmm.dtype", mixed, device, "addmm", in_place=True),
     }

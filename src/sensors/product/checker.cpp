@@ -74,6 +74,12 @@ class ProductChecker {
   explicit ProductChecker(std::shared_ptr<Session> session)
       : session_(std::move(session)), graphs_(graphs_of(*session_)) {}
 
+  bool rests(Device device, double flops) {
+    if (!session_->rests(device)) return false;
+    skip("not sampled", flops);
+    return true;
+  }
+
   std::unique_ptr<ProductPlan> plan(const ProductSummary& summary) {
     if (!session_->enter(summary.where.pass)) return nullptr;
     try {
@@ -276,6 +282,8 @@ void ProductCheck::skip(std::string_view reason) {
 ProductSensor::ProductSensor(Guard& guard)
     : checker_(std::make_unique<ProductChecker>(guard.session())) {}
 ProductSensor::~ProductSensor() = default;
+
+bool ProductSensor::rests(Device device, double flops) { return checker_->rests(device, flops); }
 
 ProductCheck ProductSensor::begin(const ProductSummary& summary) {
   return ProductCheck(checker_->plan(summary));

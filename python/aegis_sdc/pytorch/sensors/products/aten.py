@@ -51,12 +51,18 @@ def _has_fp8_kernel() -> bool:
     return bool(torch._C._cpu._init_amx())
 
 
-def _part(a: Tensor, b: Tensor, describe: Callable[[Tensor], Call]) -> list[Part]:
-    flops = 2 * a.numel() * b.shape[-1] / (a.shape[0] if a.dim() > b.dim() and len(a) else 1)
+def _part(
+    a: Tensor, b: Tensor, describe: Callable[[Tensor], Call], over_tokens: bool | None = None
+) -> list[Part]:
+    left, right = a.shape, b.shape
+    flops = 2 * a.numel() * right[-1]
     if flops == 0:
         raise UnsupportedError("nothing to multiply")
-    over_tokens = a.stride(-2) == 1 and a.stride(-1) != 1
-    return [Part(a, over_tokens, b.shape[-1], flops, describe)]
+    if len(left) > len(right):
+        flops //= left[0]
+    if over_tokens is None:
+        over_tokens = a.stride(-2) == 1 and a.stride(-1) != 1
+    return [Part(a.get_device(), over_tokens, right[-1], flops, describe)]
 
 
 def _refuse(**arguments: Any) -> None:
@@ -158,9 +164,8 @@ def _grouped(
     if loops and split != Split.DEPTH:
         return []
     _refuse(bias=bias)
-    (part,) = _part(a, b, describe)
-    part = part._replace(over_tokens=split == Split.DEPTH)
-    return [part._replace(flops=0, reenters=True) if loops else part]
+    parts = _part(a, b, describe, over_tokens=split is Split.DEPTH)
+    return [parts[0]._replace(flops=0, reenters=True)] if loops else parts
 
 
 def _group_operands(call: Call) -> tuple[Tensor, Tensor]:
@@ -186,8 +191,7 @@ def _scaled_grouped(
 
     split = _SPLITS[a.dim(), b.dim()]
     _refuse(bias=bias, scale_result=scale_result)
-    (part,) = _part(a, b, describe)
-    return [part._replace(over_tokens=split == Split.DEPTH)]
+    return _part(a, b, describe, over_tokens=split is Split.DEPTH)
 
 
 def _scaled_grouped_v2(

@@ -47,8 +47,8 @@ class Call(NamedTuple):
 class Part(NamedTuple):
     """One product of an operator's call. Only `describe` makes tensors, and only if it is drawn."""
 
-    #: Any of its tensors.
-    like: torch.Tensor
+    #: The index of its device, or -1 for the CPU.
+    gpu: int
     over_tokens: bool
     width: int
     flops: float
@@ -87,12 +87,13 @@ def new_operator(name: str, replay: Callable[[Call], object]) -> native.Operator
 
 
 def _begin(session: Session, parts: Sequence[Part]) -> list[tuple[Part, native.Check]]:
-    sensor, where = session.sensors["products"], session.locate()
+    sensor, where = session.sensors["products"], None
     drawn = []
     for part in parts:
-        with torch._C.DisableTorchFunction():
-            gpu = part.like.get_device()
-        check = sensor.begin(*where, gpu, part.over_tokens, part.width, part.flops)
+        if sensor.rests(part.gpu, part.flops):
+            continue
+        where = where or session.locate()
+        check = sensor.begin(*where, part.gpu, part.over_tokens, part.width, part.flops)
         if check is None:
             continue
         drawn.append((part, check))

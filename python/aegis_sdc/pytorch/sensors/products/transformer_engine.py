@@ -64,7 +64,8 @@ def _part(
 
     _refuse("bias with accumulation", accumulate and bias is not None)
     flops = 2 * rows * columns * depth
-    return Part(like, turn_left, columns, flops, describe, output if accumulate else None)
+    overwritten = output if accumulate else None
+    return Part(like.get_device(), turn_left, columns, flops, describe, overwritten)
 
 
 def _generic(
