@@ -1,8 +1,9 @@
-"""Times checked FP8 and grouped matmuls against PyTorch's own kernels, interleaved. Needs Hopper."""
+"""Times checked FP8 and grouped matmuls against PyTorch's own kernels, interleaved."""
 
 import argparse
 import functools
 import json
+import platform
 import statistics
 import tempfile
 import time
@@ -13,56 +14,68 @@ from typing import Any
 import torch
 
 import aegis_sdc
+from aegis_sdc._native.product import run_inside
 
-BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 #: Rows, columns and depth.
 FP8_SHAPES = {
-    "llama-3-8b q": (8192, 4096, 4096),
-    "llama-3-8b up": (8192, 14336, 4096),
-    "llama-3-8b up, wgrad": (14336, 4096, 8192),
-    "llama-3-70b up": (8192, 28672, 8192),
+    "cuda": {
+        "llama-3-8b q": (8192, 4096, 4096),
+        "llama-3-8b up": (8192, 14336, 4096),
+        "llama-3-8b up, wgrad": (14336, 4096, 8192),
+        "llama-3-70b up": (8192, 28672, 8192),
+    },
+    "cpu": {"small": (512, 1024, 1024)},
 }
 #: Routed tokens, experts, inputs and outputs.
-EXPERTS = {"mixtral-8x7b": (16384, 8, 4096, 14336), "qwen3-30b-a3b": (65536, 128, 2048, 1536)}
+EXPERTS = {
+    "cuda": {"mixtral-8x7b": (16384, 8, 4096, 14336), "qwen3-30b-a3b": (65536, 128, 2048, 1536)},
+    "cpu": {"small experts": (1024, 8, 512, 1536)},
+}
+#: On the CPU, narrower results are made of plain matmuls, which `matmul.py` times.
+TYPES = {"cuda": torch.bfloat16, "cpu": torch.float32}
+E4M3 = torch.float8_e4m3fn
 LINE = "{name:40} {plain_us:8.1f} us {ratio:.3f}x  {added_us:7.1f} us for {megabytes:6.0f} MB"
 
 Case = tuple[str, str, tuple[Any, ...]]
+Run = Callable[[], Any]
 
 
-def random(*shape: int, dtype: torch.dtype = BF16) -> torch.Tensor:
-    return torch.randn(shape, device="cuda", dtype=BF16).to(dtype)
-
-
-def cases() -> Iterator[Case]:
-    for name, (m, n, k) in FP8_SHAPES.items():
-        a, b = random(m, k, dtype=E4M3), random(n, k, dtype=E4M3).mT
+def cases(device: str) -> Iterator[Case]:
+    dtype = TYPES[device]
+    random = functools.partial(torch.randn, device=device, dtype=dtype)
+    for name, (m, n, k) in FP8_SHAPES[device].items():
+        a, b = random(m, k).to(E4M3), random(n, k).to(E4M3).mT
         for scaling, shapes in {"tensor": ((), ()), "row": ((m, 1), (1, n))}.items():
-            scales = (torch.rand(shape, device="cuda") for shape in shapes)
-            yield f"{name}, {scaling} scales", "_scaled_mm", (a, b, *scales, None, None, BF16)
-    for name, (tokens, experts, k, n) in EXPERTS.items():
-        shares = (0.5 + torch.rand(experts, device="cuda")).cumsum(0)
-        ends = (shares / shares[-1] * tokens / 16).round().int() * 16
+            scales = (torch.rand(shape, device=device) for shape in shapes)
+            yield f"{name}, {scaling} scales", "_scaled_mm", (a, b, *scales, None, None, dtype)
+    for name, (tokens, experts, k, n) in EXPERTS[device].items():
+        shares = (0.5 + torch.rand(experts, device=device)).cumsum(0)
+        ends = (shares / shares[-1] * tokens).round().int()
         x, w, dy = random(tokens, k), random(experts, n, k), random(tokens, n)
         for part, pair in {"forward": (x, w.mT), "dgrad": (dy, w), "wgrad": (dy.mT, x)}.items():
             yield f"{name}, {part}", "_grouped_mm", (*pair, ends)
 
 
-def seconds(run: Callable[[], object], repeats: int) -> float:
-    """The first call keeps the device busy while the host enqueues the rest."""
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+def seconds(run: Run, device: str, repeats: int = 3) -> float:
+    if device == "cpu":
+        begun = time.thread_time()
+        run()
+        return time.thread_time() - begun
+    start, end = (torch.Event(enable_timing=True) for _ in range(2))
+    # The first call keeps the device busy while the host enqueues the rest.
     run()
     start.record()
     for _ in range(repeats):
         run()
     end.record()
     end.synchronize()
-    return float(start.elapsed_time(end)) / 1e3 / repeats
+    return start.elapsed_time(end) / 1e3 / repeats
 
 
-def compare(plain: Callable[[], Any], checked: Callable[[], Any], rounds: int) -> dict[str, float]:
+def compare(plain: Run, checked: Run, device: str, rounds: int) -> dict[str, float]:
     if not torch.equal(plain(), checked()):
         raise SystemExit("the checked result differs from PyTorch's")
-    pairs = [(seconds(plain, 3), seconds(checked, 3)) for _ in range(rounds)]
+    pairs = [(seconds(plain, device), seconds(checked, device)) for _ in range(rounds)]
     return {
         "plain_us": 1e6 * statistics.median(base for base, _ in pairs),
         "added_us": 1e6 * statistics.median(ours - base for base, ours in pairs),
@@ -70,10 +83,11 @@ def compare(plain: Callable[[], Any], checked: Callable[[], Any], rounds: int) -
     }
 
 
-def host_microseconds(run: Callable[[], object]) -> float:
+def host_microseconds(run: Run, device: str) -> float:
+    """The least of several batches, each of which fits the device's queue."""
     best = 1.0
     for _ in range(20):
-        torch.cuda.synchronize()
+        torch.get_device_module(device).synchronize()
         start = time.perf_counter()
         for _ in range(50):
             run()
@@ -83,43 +97,48 @@ def host_microseconds(run: Callable[[], object]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=TYPES, default="cpu", help="a GPU must be Hopper")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
+    device = options.device
+    torch.set_num_threads(1)
 
     # Hooks stay once they are installed, so the plain side holds on to the original kernels.
-    keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
+    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, device.upper()))
     originals = {
-        op: functools.partial(torch.library.get_kernel(f"aten::{op}", "CUDA").call_boxed, keys)
+        op: torch.library.get_kernel(f"aten::{op}", device.upper()).call_boxed
         for op in ("_scaled_mm", "_grouped_mm")
     }
-    one, small = torch.ones((), device="cuda"), random(128, 128, dtype=E4M3)
-    tiny = functools.partial(torch._scaled_mm, small, small.mT, one, one, out_dtype=BF16)
-    host = {"unhooked": host_microseconds(tiny)}
+    small = torch.ones(1, 16, 16, device=device, dtype=TYPES[device])
+    ends = torch.tensor([16], dtype=torch.int32, device=device)
+    tiny = functools.partial(torch._grouped_mm, small[0], small, ends)
+    host = {"unhooked": host_microseconds(tiny, device)}
 
     rows = []
-    with tempfile.TemporaryDirectory() as out, aegis_sdc.protect(out, budget="full") as guard:
-        for name, op, args in cases():
-            checked = functools.partial(getattr(torch, op), *args)
-            size = (args[0].nbytes + args[1].nbytes + checked().nbytes) / 1e6
-            times = compare(functools.partial(originals[op], *args), checked, options.rounds)
-            rows.append({"name": name, "megabytes": size} | times)
-            print(LINE.format(**rows[-1]), flush=True)
-        host["checked"] = host_microseconds(tiny)
-        guard.verify()
+    with tempfile.TemporaryDirectory() as out:
+        with aegis_sdc.protect(out, budget="full") as guard:
+            for name, op, args in cases(device):
+                plain = functools.partial(run_inside, originals[op], (keys, *args), {})
+                checked = functools.partial(getattr(torch, op), *args)
+                size = (args[0].nbytes + args[1].nbytes + checked().nbytes) / 1e6
+                times = compare(plain, checked, device, options.rounds)
+                rows.append({"name": name, "megabytes": size} | times)
+                print(LINE.format(**rows[-1]), flush=True)
+            host["checked"] = host_microseconds(tiny, device)
         report = guard.report()
-    if guard.findings or report["dismissed"] or report["coverage"]["matmul"]["unchecked"]:
-        raise SystemExit(f"not every call was checked and quiet: {report}")
-    with tempfile.TemporaryDirectory() as out, aegis_sdc.protect(out, budget="0.001%") as guard:
-        host["not sampled"] = host_microseconds(tiny)
-        deadline = time.monotonic() + 0.6
-        while time.monotonic() < deadline:
-            tiny()
-            guard.step()
-        host["resting"] = min(guard.step() or host_microseconds(tiny) for _ in range(2))  # type: ignore[func-returns-value]
+        if guard.findings or report["dismissed"] or report["coverage"]["matmul"]["unchecked"]:
+            raise SystemExit(f"not every call was checked and quiet: {report}")
+        with aegis_sdc.protect(out, budget="0.000001%") as guard:
+            deadline = time.monotonic() + 0.6
+            while time.monotonic() < deadline:
+                tiny()
+                guard.step()
+            host["not sampled"] = host_microseconds(tiny, device)
     print("host time of one call:", ", ".join(f"{name} {us:.1f} us" for name, us in host.items()))
     if options.json:
-        setup = {"hardware": torch.cuda.get_device_name(), "torch": torch.__version__}
+        hardware = torch.cuda.get_device_name() if device == "cuda" else platform.machine()
+        setup = {"hardware": hardware, "torch": torch.__version__}
         options.json.write_text(json.dumps(setup | {"rows": rows, "host_us": host}, indent=1))
 
 

@@ -13,6 +13,7 @@ from product_support import E4M3, E5M2, fp8_operands, grouped_operands, random_s
 aten = torch.ops.aten
 BF16, FP32 = torch.bfloat16, torch.float32
 SPLITS = ("rows", "columns", "depth", "batch")
+MIXED = ("mm", "bmm", "addmm", "baddbmm")
 SCALED = {1: "aten::_scaled_mm", 2: "aten::_scaled_mm_v2"}
 #: By the values of `torch.nn.functional.ScalingType`.
 RECIPES = {"tensor": [0, 0], "row": [1, 1], "1x128": [4, 4], "right": [4, 5], "left": [5, 4]}
