@@ -5,6 +5,7 @@ import os
 import pathlib
 import subprocess
 import sys
+import types
 from unittest import mock
 
 import pytest
@@ -12,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
+from aegis_sdc.pytorch import compiled
 from support import same_state, watching
 
 STEPS = 3
@@ -98,9 +100,9 @@ def observe_blind_spots(folder):
             torch.no_grad(),
             watching(folder / name) as guard,
         ):
-            compiled = torch.compile(function, fullgraph=True)
+            graph = torch.compile(function, fullgraph=True)
             for _ in range(STEPS):
-                compiled(*arguments)
+                graph(*arguments)
         seen[name] = guard.report()["coverage"]
     return seen
 
@@ -143,6 +145,19 @@ def finding_of(run, sensor):
 def test_a_fault_names_its_module(seen, part):
     finding = finding_of(seen[part], "matmul")
     assert (finding["layer"] in LINEARS, finding["part"]) == (True, part), finding["layer"]
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "L['self'].layers.0.up",
+        "getattr(L['self'].layers, '0').up",
+        "L['self']._modules['layers'][0].__dict__['_modules']['up']",
+    ],
+)
+def test_every_spelling_of_a_module_gives_its_path(expression):
+    node = types.SimpleNamespace(meta={"nn_module_stack": {"key": (expression, torch.nn.Linear)}})
+    assert compiled._path_of(node) == (".layers.0.up", True)
 
 
 def test_a_fault_in_attention_names_its_module(seen):

@@ -23,7 +23,8 @@ Lines = dict[int, tuple[str, bool]]
 
 _TABLE = "_aegis_lines"
 _RESULT = re.compile(r"^ +(buf\d+) = (?:torch|aten|extern_kernels)\.|\bout=(buf\d+)\)")
-_PATH_ROOT = re.compile(r"[LG]\['[^']*'\]|\._modules\b|getattr\(")
+#: What Dynamo's expression for a module holds besides the names on its path.
+_NOT_PATH = re.compile(r"[LG]\['[^']*'\]|\b(?:_modules|__dict__)\b|getattr\(")
 _SOURCE_LINE = re.compile(r'File "([^"]+)", line (\d+)')
 _DEEPEST_HOOK = 16
 
@@ -39,7 +40,7 @@ def _path_of(node: Any) -> tuple[str, bool] | None:
     for key in ("fwd_nn_module_stack", "nn_module_stack"):
         if stack := node.meta.get(key):
             expression = list(stack.values())[-1][0]
-            path = ".".join(re.findall(r"\w+", _PATH_ROOT.sub(".", expression)))
+            path = ".".join(re.findall(r"\w+", _NOT_PATH.sub(".", expression)))
             return "." + path if path else "", key == "nn_module_stack"
     return None
 

@@ -1,15 +1,10 @@
 // An operand as kernels read it: FP8 or wider values, and their scales.
 #pragma once
 
-#include <type_traits>
-
 #include "aegis/product.h"
 #include "core/matrices.h"
 
 namespace aegis {
-
-/// Kernels take this many neighbouring values at a time.
-inline constexpr int kRunLength = 8;
 
 AEGIS_HD float e4m3_to_float(uint8_t bits) {
   const uint32_t rest = bits & 0x7FU;
@@ -42,31 +37,6 @@ struct Float32Code {
   AEGIS_HD static float decode(Bits bits) { return bits_as<float>(bits); }
 };
 
-struct ValueRun {
-  float values[kRunLength];
-};
-
-/// `count` values that lie `stride` apart, and then zeros. Nothing beyond them is read.
-template <typename Code>
-AEGIS_HD ValueRun load_values(const void* first, int64_t stride, int64_t count) {
-  using Bits = typename Code::Bits;
-  constexpr size_t kAligned = least(16, kRunLength * sizeof(Bits));
-  struct alignas(kAligned) Packed {
-    Bits bits[kRunLength];
-  };
-  Packed packed{};
-  if (count >= kRunLength && stride == 1 && reinterpret_cast<uintptr_t>(first) % kAligned == 0) {
-    packed = *static_cast<const Packed*>(first);
-  } else {
-    for (int i = 0; i < kRunLength; ++i) {
-      if (i < count) packed.bits[i] = static_cast<const Bits*>(first)[i * stride];
-    }
-  }
-  ValueRun run;
-  for (int i = 0; i < kRunLength; ++i) run.values[i] = Code::decode(packed.bits[i]);
-  return run;
-}
-
 struct Factor {
   /// Rows are lines, and columns are depth. With FP8 only its shape and strides have a meaning.
   Matrices values;
@@ -74,6 +44,9 @@ struct Factor {
   Scaling scaling = Scaling::kNone;
   Matrices scales{};
 
+  [[nodiscard]] AEGIS_HD bool is_plain() const {
+    return fp8 == Fp8::kNone && scaling == Scaling::kNone;
+  }
   [[nodiscard]] AEGIS_HD int element_bytes() const {
     return fp8 == Fp8::kNone ? size_of(values.dtype) : 1;
   }
@@ -110,8 +83,10 @@ struct Factor {
 
   /// Slow but general, for everything off the hot path.
   [[nodiscard]] double value(Position at) const {
-    const auto load = [&](auto code) { return load_values<decltype(code)>(address(at), 1, 1); };
-    return double{with_code(load).values[0]} * scale(at);
+    const auto load = [&]<typename Code>(Code) {
+      return Code::decode(*reinterpret_cast<const typename Code::Bits*>(address(at)));
+    };
+    return double{with_code(load)} * scale(at);
   }
 
   /// One group's lines from `from` on. Under block scales, `from` is the first of a block.

@@ -76,7 +76,7 @@ class ProductKernels {
   ProductKernels& operator=(const ProductKernels&) = delete;
   virtual ~ProductKernels() = default;
 
-  /// The room that one band's sums take, which is a multiple of 8.
+  /// The scratch memory that the sums of one band take, which is a multiple of 8.
   [[nodiscard]] virtual size_t band_bytes(const ProductProblem& problem) const = 0;
   /// Scores every tile, and posts the worst with its evidence if it is flagged.
   virtual void run(const ProductJob& job, Stream stream) = 0;

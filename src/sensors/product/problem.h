@@ -63,21 +63,21 @@ struct ProductProblem {
     return {group, first, end > first ? end - first : 0};
   }
 
-  /// Cuts each group into pieces of `unit`. Those of group g take the slots from first / unit + g
-  /// on, which needs no prefix sum, and `extent / unit + groups` slots in all.
-  [[nodiscard]] AEGIS_HD Stretch piece(int64_t slot, int64_t extent, int64_t unit) const {
+  /// Cuts each group into pieces of `kBlock`. Those of group g take the slots from first / kBlock +
+  /// g on, which needs no prefix sum, and `extent / kBlock + groups` slots in all.
+  [[nodiscard]] AEGIS_HD Stretch piece(int64_t slot, int64_t extent) const {
     int64_t low = 0;
     for (int64_t high = groups - 1; low < high;) {
       const int64_t middle = (low + high + 1) / 2;
-      if (whole(middle, extent).first / unit + middle <= slot) {
+      if (whole(middle, extent).first / kBlock + middle <= slot) {
         low = middle;
       } else {
         high = middle - 1;
       }
     }
     const Stretch group = whole(low, extent);
-    const int64_t skipped = (slot - group.first / unit - low) * unit;
-    return {low, group.first + skipped, least(unit, group.count - skipped)};
+    const int64_t skipped = (slot - group.first / kBlock - low) * kBlock;
+    return {low, group.first + skipped, least(kBlock, group.count - skipped)};
   }
 
   /// Slots for bands, which are up to `kBlock` lines of one operand.
@@ -88,7 +88,7 @@ struct ProductProblem {
   }
   [[nodiscard]] AEGIS_HD Stretch band(Split side, int64_t slot) const {
     const Matrices& values = factor(side).values;
-    if (split == side) return piece(slot, values.rows, kBlock);
+    if (split == side) return piece(slot, values.rows);
     const int64_t first = slot % values.block_rows() * kBlock;
     return {slot / values.block_rows(), first, least(kBlock, values.rows - first)};
   }
@@ -101,16 +101,16 @@ struct ProductProblem {
     return side == Split::kRows ? slot : bands(Split::kRows) + slot;
   }
 
-  /// Slots for slices, which are up to `unit` of the depth. A tile's slices are neighbours.
-  [[nodiscard]] AEGIS_HD int64_t slices(int64_t unit) const {
-    return split == Split::kDepth ? depth() / unit + groups : ceil_div(depth(), unit);
+  /// Slots for slices, which are up to `kBlock` of the depth. A tile's slices are neighbours.
+  [[nodiscard]] AEGIS_HD int64_t slices() const {
+    return split == Split::kDepth ? depth() / kBlock + groups : ceil_div(depth(), kBlock);
   }
-  [[nodiscard]] AEGIS_HD Stretch slice(int64_t slot, int64_t unit) const {
-    if (split == Split::kDepth) return piece(slot, depth(), unit);
-    return {0, slot * unit, least(unit, depth() - slot * unit)};
+  [[nodiscard]] AEGIS_HD Stretch slice(int64_t slot) const {
+    if (split == Split::kDepth) return piece(slot, depth());
+    return {0, slot * kBlock, least(kBlock, depth() - slot * kBlock)};
   }
-  [[nodiscard]] AEGIS_HD int64_t first_slice(const Tile& tile, int64_t unit) const {
-    return split == Split::kDepth ? tile.depth.first / unit + tile.depth.group : 0;
+  [[nodiscard]] AEGIS_HD int64_t first_slice(const Tile& tile) const {
+    return split == Split::kDepth ? tile.depth.first / kBlock + tile.depth.group : 0;
   }
 
   [[nodiscard]] AEGIS_HD int64_t tiles() const {
@@ -139,6 +139,15 @@ struct ProductProblem {
     tile.rows = band(Split::kRows, tile.a_band);
     tile.cols = band(Split::kCols, tile.b_band);
     return tile;
+  }
+
+  /// All of a group's outputs, as if they were one tile.
+  [[nodiscard]] Tile all_of(int64_t group) const {
+    const auto stretch = [&](Split dimension, int64_t extent) {
+      return split == dimension ? whole(group, extent) : Stretch{group, 0, extent};
+    };
+    return {stretch(Split::kRows, out.rows), stretch(Split::kCols, out.cols),
+            stretch(Split::kDepth, depth())};
   }
 
   /// The place of a tile in the output.

@@ -16,10 +16,7 @@ constexpr int64_t kLeastStaleShare = 16;
 
 /// The type that holds the tile's values once their scales are applied.
 DType plain_type(const ProductProblem& problem) {
-  const auto is_plain = [](const Factor& factor) {
-    return factor.fp8 == Fp8::kNone && factor.scaling == Scaling::kNone;
-  };
-  return is_plain(problem.a) && is_plain(problem.b) ? problem.a.values.dtype : DType::kFloat32;
+  return problem.a.is_plain() && problem.b.is_plain() ? problem.a.values.dtype : DType::kFloat32;
 }
 
 /// The tile as the flag of a plain matmul. An empty group gets a depth of one zero.

@@ -27,6 +27,9 @@ Rig::Rig()
         for_each_position(out, [&](Position at) {
           store_value(out.address(at), out.dtype,
                       accumulator_at(as_matrices(call.a), as_matrices(call.b), at));
+          // A GPU rounds every NaN to this one.
+          if (size_of(out.dtype) == 2 && std::isnan(out.value(at)))
+            store_bits(out.address(at), out.dtype, 0x7FFF);
         });
       }) {
   machine = {};

@@ -1,136 +1,104 @@
+// Each group is summed as a plain matmul, once its scales are applied.
+#include <array>
+
+#include "backend/cpu/matmul/sums.h"
 #include "backend/cpu/parallel.h"
 #include "sensors/product/evidence.h"
 
 namespace aegis {
 namespace {
 
-struct RunSums {
-  double values[kRunLength] = {};
+template <typename Code>
+float decode_quickly(typename Code::Bits bits) {
+  if constexpr (sizeof(bits) == 1) {
+    static const auto table = [] {
+      std::array<float, 256> all{};
+      for (size_t i = 0; i < all.size(); ++i) all[i] = Code::decode(static_cast<uint8_t>(i));
+      return all;
+    }();
+    return table[bits];
+  } else {
+    return Code::decode(bits);
+  }
+}
+
+template <typename Code>
+void apply_scales_to_line(const Factor& factor, int64_t line, float* to) {
+  const int64_t depth = factor.values.cols;
+  const int64_t step = factor.values.col_stride;
+  const auto* from = reinterpret_cast<const typename Code::Bits*>(factor.address({0, line, 0}));
+  for (int64_t first = 0; first < depth; first += kBlock) {
+    const float scale = factor.scale({0, line, first});
+    const int64_t end = least(first + kBlock, depth);
+    for (int64_t k = first; k < end; ++k) to[k] = scale * decode_quickly<Code>(from[k * step]);
+  }
+}
+
+/// One matrix as the vectorised passes take it: in place if they can, and otherwise in fp32.
+class PlainMatrix {
+ public:
+  explicit PlainMatrix(const Factor& factor) : view_(factor.values) {
+    const bool has_unit_stride = view_.col_stride == 1 || view_.row_stride == 1;
+    if (!view_.present() || (factor.is_plain() && has_unit_stride)) return;
+    // NOLINTNEXTLINE(modernize-avoid-c-arrays): a vector would fill it first.
+    copy_ = std::make_unique_for_overwrite<float[]>(view_.size());
+    view_ = Matrices::dense(copy_.get(), DType::kFloat32, 1, view_.rows, view_.cols);
+    cpu::parallel_for(view_.rows, view_.size(), [&](int64_t line) {
+      factor.with_code([&]<typename Code>(Code) {
+        apply_scales_to_line<Code>(factor, line, copy_.get() + line * view_.cols);
+      });
+    });
+  }
+
+  [[nodiscard]] const Matrices& view() const { return view_; }
+
+ private:
+  Matrices view_;
+  std::unique_ptr<float[]> copy_;
 };
 
-/// For each depth of a band that is one run deep, the weighted sum over its lines.
-template <typename Code>
-RunSums weigh_lines(const Factor& band, const Weights& weights) {
-  const Matrices& shape = band.values;
-  const auto weight = [&](int64_t line) {
-    return double{weights.values[line]} * band.scale({0, line, 0});
-  };
-  const auto* data = static_cast<const typename Code::Bits*>(shape.data);
-  RunSums sums;
-  if (shape.row_stride != 1) {
-    for (int64_t line = 0; line < shape.rows; ++line) {
-      const ValueRun run =
-          load_values<Code>(data + line * shape.row_stride, shape.col_stride, shape.cols);
-      const double factor = weight(line);
-      for (int k = 0; k < kRunLength; ++k) sums.values[k] += factor * run.values[k];
-    }
-    return sums;
-  }
-  for (int64_t line = 0; line < shape.rows; line += kRunLength) {
-    double factors[kRunLength];
-    for (int i = 0; i < kRunLength; ++i) factors[i] = line + i < shape.rows ? weight(line + i) : 0;
-    for (int k = 0; k < kRunLength; ++k) {
-      if (k >= shape.cols) continue;
-      const ValueRun run =
-          load_values<Code>(data + line + k * shape.col_stride, 1, shape.rows - line);
-      for (int i = 0; i < kRunLength; ++i) sums.values[k] += factors[i] * run.values[i];
-    }
-  }
-  return sums;
+/// In row-major order.
+std::vector<BlockSums> sum_group(const ProductTicket& ticket, const Tile& group) {
+  const ProductProblem part = ticket.problem.part(group);
+  const PlainMatrix a(part.a);
+  const PlainMatrix b(part.b);
+  const PlainMatrix addend(Factor{part.addend});
+  const PlainMatrix out(Factor{part.out});
+  Job plain;
+  plain.goal = Job::Goal::kJudge;
+  plain.ticket.row_weights = ticket.row_weights;
+  plain.ticket.col_weights = ticket.col_weights;
+  plain.operands = {a.view(), b.view().transposed(), addend.view(), out.view(), {}};
+  return cpu::sum_blocks(plain, cpu::available_passes().front());
 }
 
-double* band_sums(const ProductJob& job, Split side, int64_t slot) {
+/// A group's tiles are neighbours among the slots.
+void score_tiles(const ProductJob& job) {
   const ProductProblem& problem = job.ticket.problem;
-  return static_cast<double*>(job.band_sums) + problem.band_index(side, slot) * problem.depth();
-}
-
-/// The first stage has one item for each run of each band of both operands.
-int64_t band_items(const ProductProblem& problem) {
-  return problem.all_bands() * problem.slices(kRunLength);
-}
-
-void sum_band_item(const ProductJob& job, int64_t item) {
-  const ProductProblem& problem = job.ticket.problem;
-  int64_t slot = item / problem.slices(kRunLength);
-  const bool left = slot < problem.bands(Split::kRows);
-  if (!left) slot -= problem.bands(Split::kRows);
-  const Split side = left ? Split::kRows : Split::kCols;
-  const Stretch lines = problem.band(side, slot);
-  const Stretch run = problem.slice(item % problem.slices(kRunLength), kRunLength);
-  if (lines.count <= 0 || run.count <= 0) return;
-
-  const int64_t group = problem.split == Split::kDepth ? run.group : lines.group;
-  const Factor band =
-      problem.factor(side).part({group, lines.first, run.first}, lines.count, run.count);
-  const Weights& weights = left ? job.row_weights : job.col_weights;
-  const RunSums sums =
-      band.with_code([&](auto code) { return weigh_lines<decltype(code)>(band, weights); });
-  double* target = band_sums(job, side, slot) + run.first;
-  for (int k = 0; k < kRunLength; ++k) {
-    if (k < run.count) target[k] = sums.values[k];
-  }
-}
-
-void add_term(Sum& sum, double term) {
-  sum.value += term;
-  sum.energy += term * term;
-}
-
-/// The weighted sum of one tile of the output or of the addend.
-Sum weigh_tile(const ProductJob& job, const Matrices& tile) {
-  if (!tile.present()) return {};
-  return Factor{tile}.with_code([&](auto code) {
-    Sum total;
-    for (int64_t col = 0; col < tile.cols; col += kRunLength) {
-      RunSums values;
-      RunSums energies;
-      for (int64_t row = 0; row < tile.rows; ++row) {
-        const ValueRun run = load_values<decltype(code)>(tile.address({0, row, col}),
-                                                         tile.col_stride, tile.cols - col);
-        for (int i = 0; i < kRunLength; ++i) {
-          const double term = double{job.row_weights.values[row]} * run.values[i];
-          values.values[i] += term;
-          energies.values[i] += term * term;
-        }
-      }
-      for (int i = 0; i < kRunLength; ++i) {
-        const double weight = job.col_weights.values[col + i];
-        total.value += weight * values.values[i];
-        total.energy += weight * weight * energies.values[i];
-      }
+  Tile group;
+  std::vector<BlockSums> of_group;
+  for (int64_t slot = 0; slot < problem.tiles(); ++slot) {
+    const Tile tile = problem.tile(slot);
+    job.records[slot] = {};
+    if (!tile.exists()) continue;
+    if (!group.exists() || group.depth.group != tile.depth.group) {
+      group = problem.all_of(tile.depth.group);
+      of_group = sum_group(job.ticket, group);
     }
-    return total;
-  });
-}
-
-/// The second stage.
-BlockSums sum_tile(const ProductJob& job, const Tile& tile) {
-  const ProductProblem& problem = job.ticket.problem;
-  BlockSums sums;
-  for (int64_t k = tile.depth.first; k < tile.depth.first + tile.depth.count; ++k) {
-    add_term(sums.product, band_sums(job, Split::kRows, tile.a_band)[k] *
-                               band_sums(job, Split::kCols, tile.b_band)[k]);
+    const int64_t row = (tile.rows.first - group.rows.first) / kBlock;
+    const int64_t col = (tile.cols.first - group.cols.first) / kBlock;
+    const BlockSums& sums = of_group.at(row * ceil_div(group.cols.count, kBlock) + col);
+    job.records[slot] = {sums, score(sums, job.ticket.tolerance), true};
   }
-  sums.addend = weigh_tile(job, problem.block_of(problem.addend, tile));
-  sums.stored = weigh_tile(job, problem.block_of(problem.out, tile));
-  return sums;
 }
 
 class CpuProductKernels final : public ProductKernels {
  public:
-  [[nodiscard]] size_t band_bytes(const ProductProblem& problem) const override {
-    return problem.depth() * sizeof(double);
-  }
+  [[nodiscard]] size_t band_bytes(const ProductProblem& /*problem*/) const override { return 0; }
 
   void run(const ProductJob& job, Stream /*stream*/) override {
     const ProductProblem& problem = job.ticket.problem;
-    cpu::parallel_for(band_items(problem), problem.a.values.size() + problem.b.values.size(),
-                      [&](int64_t item) { sum_band_item(job, item); });
-    cpu::parallel_for(problem.tiles(), problem.out.size(), [&](int64_t slot) {
-      const Tile tile = problem.tile(slot);
-      const BlockSums sums = tile.exists() ? sum_tile(job, tile) : BlockSums{};
-      job.records[slot] = {sums, score(sums, job.ticket.tolerance), tile.exists()};
-    });
+    score_tiles(job);
     const Standing standing = rank_tiles(job, {});
     const Outbox::Claim claim = conclude_job(job, standing);
     if (claim.letter == nullptr) return;

@@ -79,7 +79,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     const Split side = left ? Split::kRows : Split::kCols;
     const int64_t band = left ? index : index - left_bands;
     const Stretch lines = problem.band(side, band);
-    const Stretch depth = problem.slice(slot, kBlock);
+    const Stretch depth = problem.slice(slot);
     if (lines.count <= 0 || depth.count <= 0) continue;
     const int64_t group = problem.split == Split::kDepth ? depth.group : lines.group;
     sum_square(
@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 __device__ __forceinline__ Sum multiply_bands(const ProductParams& p, const Tile& tile) {
   constexpr int kAhead = 4;
   constexpr double kBothHeadrooms = 1 / (double{kBandHeadroom} * kBandHeadroom);
-  const int64_t first = p.job.ticket.problem.first_slice(tile, kBlock);
+  const int64_t first = p.job.ticket.problem.first_slice(tile);
   const int64_t slices = ceil_div(tile.depth.count, kBlock);
   const auto* a = reinterpret_cast<const float4*>(p.band_sums(Split::kRows, tile.a_band, first));
   const auto* b = reinterpret_cast<const float4*>(p.band_sums(Split::kCols, tile.b_band, first));
@@ -205,14 +205,14 @@ class CudaProductKernels final : public ProductKernels {
   }
 
   [[nodiscard]] size_t band_bytes(const ProductProblem& problem) const override {
-    return problem.slices(kBlock) * kBlock * sizeof(float);
+    return problem.slices() * kBlock * sizeof(float);
   }
 
   void run(const ProductJob& job, Stream stream) override {
     const ProductProblem& problem = job.ticket.problem;
     const bool captured = job.draw != nullptr;
     const ProductParams params{job, captured ? all_weights_.get(context_) : nullptr,
-                               problem.slices(kBlock), problem.all_bands() * problem.slices(kBlock),
+                               problem.slices(), problem.all_bands() * problem.slices(),
                                problem.tiles()};
     const auto ctas_for = [&](int64_t warps) {
       return std::clamp<int64_t>(ceil_div(warps, kWarps), 1,

@@ -6,28 +6,31 @@
 #include <cuda_fp8.h>
 
 #include "backend/cuda/reduce.cuh"
+#include "backend/cuda/runs.cuh"
+#include "sensors/matmul/checksum.h"
 #include "sensors/product/factor.h"
 
 namespace aegis::gpu {
 
-/// Band sums are fp32, times this, so that no sum of `kBlock` weighted terms overflows.
-inline constexpr float kBandHeadroom = 0x1p-8F;
+/// Band sums are fp32, times this, so that only `kBlock` terms of the largest size and of one sign
+/// overflow. Nor does a bf16 underflow: with its weight it stays a multiple of fp32's least step.
+inline constexpr float kBandHeadroom = 0x1p-7F;
 
 /// A warp reads two rows of a square at a time, each as 16 runs.
-inline constexpr int kLanesPerRow = kBlock / kRunLength;
+inline constexpr int kLanesPerRow = kBlock / kRun;
 inline constexpr int kRowsPerWarp = kWarp / kLanesPerRow;
 
 __device__ __forceinline__ int lane_in_warp() { return threadIdx.x % kWarp; }
 __device__ __forceinline__ int row_of_lane() { return lane_in_warp() / kLanesPerRow; }
-__device__ __forceinline__ int col_of_lane() { return lane_in_warp() % kLanesPerRow * kRunLength; }
+__device__ __forceinline__ int col_of_lane() { return lane_in_warp() % kLanesPerRow * kRun; }
 
 template <typename Code>
-struct alignas(least(16, kRunLength * sizeof(typename Code::Bits))) PackedRun {
+struct alignas(least(16, kRun * sizeof(typename Code::Bits))) PackedRun {
   static constexpr int kBytes = sizeof(typename Code::Bits);
   /// Runs that a lane has in flight, which take 32 registers.
   static constexpr int kAhead = 16 / kBytes;
 
-  uint32_t words[kRunLength * kBytes / 4];
+  uint32_t words[kRun * kBytes / 4];
 
   /// Elements 2i and 2i + 1.
   [[nodiscard]] __device__ __forceinline__ float2 pair(int i) const {
@@ -51,8 +54,7 @@ template <typename Code>
 __device__ __forceinline__ bool is_packed(const Matrices& view) {
   const uintptr_t offsets =
       reinterpret_cast<uintptr_t>(view.data) | view.row_stride * PackedRun<Code>::kBytes;
-  return view.col_stride == 1 && view.cols % kRunLength == 0 &&
-         offsets % alignof(PackedRun<Code>) == 0;
+  return view.col_stride == 1 && view.cols % kRun == 0 && offsets % alignof(PackedRun<Code>) == 0;
 }
 
 /// Calls `visit(row, run)` for this lane's runs in the first `rows` rows of a packed view, or in a
@@ -81,11 +83,11 @@ __device__ __forceinline__ void visit_runs(const Matrices& view, int rows, Visit
 template <typename Code>
 __device__ __forceinline__ void sum_along_depth(const Matrices& square, const float* factors,
                                                 float* sums) {
-  float mine[kRunLength] = {};
+  float mine[kRun] = {};
   visit_runs<Code>(square, static_cast<int>(square.rows), [&](int line, const auto& run) {
     const float factor = factors[line];
 #pragma unroll
-    for (int i = 0; i < kRunLength; i += 2) {
+    for (int i = 0; i < kRun; i += 2) {
       const float2 values = run.pair(i / 2);
       mine[i] = fmaf(values.x, factor, mine[i]);
       mine[i + 1] = fmaf(values.y, factor, mine[i + 1]);
@@ -101,13 +103,13 @@ __device__ __forceinline__ void sum_along_depth(const Matrices& square, const fl
 template <typename Code>
 __device__ __forceinline__ void sum_across_depth(const Matrices& square, const float* factors,
                                                  float* sums) {
-  float mine[kRunLength];
+  float mine[kRun];
 #pragma unroll
-  for (int i = 0; i < kRunLength; ++i) mine[i] = factors[col_of_lane() + i];
+  for (int i = 0; i < kRun; ++i) mine[i] = factors[col_of_lane() + i];
   visit_runs<Code>(square.transposed(), kBlock, [&](int k, const auto& run) {
     float sum = 0;
 #pragma unroll
-    for (int i = 0; i < kRunLength; i += 2) {
+    for (int i = 0; i < kRun; i += 2) {
       const float2 values = run.pair(i / 2);
       sum = fmaf(values.y, mine[i + 1], fmaf(values.x, mine[i], sum));
     }
