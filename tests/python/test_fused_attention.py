@@ -160,6 +160,14 @@ def test_other_calls_fall_back_and_are_counted(out, device):
     assert guard.report()["coverage"]["attention"]["checked"] >= 1
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_fallback_counts_once(out, device, reentrant):
+    given = tensors(device, 40, width=32)
+    with watching(out, attention="fused") as guard:
+        both_passes(lambda *inputs: checkpoint(sdpa, *inputs, use_reentrant=reentrant), given)
+    assert scores_coverage(guard)["seen"] == 1
+
+
 def test_kernels_that_disagree_with_pytorchs_are_not_used(out, device, monkeypatch):
     right = trial.pytorch_results
     monkeypatch.setattr(trial, "outcomes", {})

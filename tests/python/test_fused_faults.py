@@ -169,6 +169,20 @@ def test_compiled_graphs_are_checked(out, device, form):
     assert scores_coverage(guard)["checked"] == 6
 
 
+def test_a_compiled_llama_that_makes_no_mask(out, device):
+    from transformers import AttentionInterface
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    AttentionInterface.register("unmasked", sdpa_attention_forward)
+    model = llama(device, num_attention_heads=2, intermediate_size=32, num_hidden_layers=1)
+    model.set_attn_implementation("unmasked")
+    torch.compiler.reset()
+    model.model.layers[0].compile(backend="aot_eager", fullgraph=True)
+    with watching(out, attention="fused", inject="site=scores,step=1,value=bit:0") as guard:
+        train(model, 2, batch=1, tokens=16)
+    assert verdicts(guard) == [("corruption", 1)]
+
+
 class Checkpointed(torch.nn.Module):
     def __init__(self, **options):
         super().__init__()

@@ -8,7 +8,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from aegis_sdc.pytorch import runtime
-from aegis_sdc.pytorch.sensors.scores import trial
+from aegis_sdc.pytorch.sensors.scores import operators, trial
 
 #: The compiler traces with these.
 _TRACED = (FakeTensor, FunctionalTensor)
@@ -29,6 +29,21 @@ def tag_compiler_caches(q: Tensor) -> None:
         refused = sorted(str(kind) for kind, reason in trial.outcomes.items() if reason)
         ours = f"{_TAG}:{is_asked_for()}:{refused}" if is_asked_for() or refused else ""
         config.cache_key_tag = config.cache_key_tag.partition(_TAG)[0] + ours
+
+
+def count_fallback(out: Tensor, reason: str) -> Tensor:
+    """Counts in the backward pass, as for our own kernels, so a recomputation does not count again.
+
+    A compiled graph runs no hooks, so its call is counted when it is traced.
+    """
+    if out.grad_fn is not None:
+        if isinstance(out, _TRACED):
+            operators.current_kernels().count_fallback(reason)
+        else:
+            out.grad_fn.register_prehook(
+                lambda _: operators.current_kernels().count_fallback(reason)
+            )
+    return out
 
 
 def misfit(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> str | None:

@@ -57,22 +57,32 @@ def _choose(
     forms.tag_compiler_caches(q)
     if reason is None:
         return operators.attend(q, k, v, scale, causal, query_starts, key_starts, longest)
+    out = _by_pytorch(q, k, v, scale, causal, query_starts, key_starts)
     # Where PyTorch's function is routed, it counts the call itself.
-    if operators.needs_gradient(q, k, v) and not forms.is_asked_for():
-        operators.current_kernels().count_fallback(reason)
+    return out if forms.is_asked_for() else forms.count_fallback(out, reason)
 
-    def by_pytorch(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+
+def _by_pytorch(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None,
+    causal: bool,
+    query_starts: Tensor | None,
+    key_starts: Tensor | None,
+) -> Tensor:
+    def attend(*tensors: Tensor) -> Tensor:
         attention = torch.nn.functional.scaled_dot_product_attention
-        return attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)
+        return attention(*tensors, is_causal=causal, scale=scale, enable_gqa=True)
 
     if query_starts is None or key_starts is None:
-        return by_pytorch(q, k, v)
+        return attend(q, k, v)
     out = torch.zeros_like(q)
     spans = (
         itertools.starmap(slice, itertools.pairwise(s.tolist())) for s in (query_starts, key_starts)
     )
     for rows, keys in zip(*spans, strict=True):
-        out[:, :, rows] = by_pytorch(q[:, :, rows], k[:, :, keys], v[:, :, keys])
+        out[:, :, rows] = attend(q[:, :, rows], k[:, :, keys], v[:, :, keys])
     return out
 
 

@@ -56,11 +56,10 @@ def _routing(original: Kernel) -> Kernel:
         forms.tag_compiler_caches(q)
         if fused and reason is None:
             return operators.attend(q, k, v, scale, is_causal)
-        if reason is not None and operators.needs_gradient(q, k, v):
-            operators.current_kernels().count_fallback(reason)
-        return original(
+        out = original(
             keyset, q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
+        return out if reason is None else forms.count_fallback(out, reason)
 
     return hidden_from_compiler(kernel)
 
