@@ -16,6 +16,9 @@ endif()
 set(CMAKE_CXX_STANDARD 23)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
+# The newest that nvcc 13.0 reads. Targets that only link CUDA objects need it too.
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
@@ -27,6 +30,7 @@ if(AEGIS_SANITIZE)
   # Optimising instrumented code takes longer than it saves in the tests.
   set(CMAKE_CXX_FLAGS_RELEASE "-Og -g1")
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${AEGIS_SANITIZE};-fno-sanitize-recover=all>")
+  add_compile_definitions(_GLIBCXX_ASSERTIONS)
   add_link_options(-fsanitize=${AEGIS_SANITIZE})
 endif()
 

@@ -63,21 +63,21 @@ struct ProductProblem {
     return {group, first, end > first ? end - first : 0};
   }
 
-  /// Cuts each group into pieces of `unit`. Those of group g take the slots from first / unit + g
-  /// on, which needs no prefix sum, and `extent / unit + groups` slots in all.
-  [[nodiscard]] AEGIS_HD Stretch piece(int64_t slot, int64_t extent, int64_t unit) const {
+  /// Cuts each group into pieces of `kBlock`. Those of group g take the slots from first / kBlock +
+  /// g on, which needs no prefix sum, and `extent / kBlock + groups` slots in all.
+  [[nodiscard]] AEGIS_HD Stretch piece(int64_t slot, int64_t extent) const {
     int64_t low = 0;
     for (int64_t high = groups - 1; low < high;) {
       const int64_t middle = (low + high + 1) / 2;
-      if (whole(middle, extent).first / unit + middle <= slot) {
+      if (whole(middle, extent).first / kBlock + middle <= slot) {
         low = middle;
       } else {
         high = middle - 1;
       }
     }
     const Stretch group = whole(low, extent);
-    const int64_t skipped = (slot - group.first / unit - low) * unit;
-    return {low, group.first + skipped, least(unit, group.count - skipped)};
+    const int64_t skipped = (slot - group.first / kBlock - low) * kBlock;
+    return {low, group.first + skipped, least(kBlock, group.count - skipped)};
   }
 
   /// Slots for bands, which are up to `kBlock` lines of one operand.
@@ -88,18 +88,29 @@ struct ProductProblem {
   }
   [[nodiscard]] AEGIS_HD Stretch band(Split side, int64_t slot) const {
     const Matrices& values = factor(side).values;
-    if (split == side) return piece(slot, values.rows, kBlock);
+    if (split == side) return piece(slot, values.rows);
     const int64_t first = slot % values.block_rows() * kBlock;
     return {slot / values.block_rows(), first, least(kBlock, values.rows - first)};
   }
 
-  /// Slots for runs along the depth.
-  [[nodiscard]] AEGIS_HD int64_t runs() const {
-    return split == Split::kDepth ? depth() / kRunLength + groups : ceil_div(depth(), kRunLength);
+  /// The bands that have sums, the left operand's first, and the place of one among them.
+  [[nodiscard]] AEGIS_HD int64_t all_bands() const {
+    return only_empty_groups ? 0 : bands(Split::kRows) + bands(Split::kCols);
   }
-  [[nodiscard]] AEGIS_HD Stretch run(int64_t slot) const {
-    if (split == Split::kDepth) return piece(slot, depth(), kRunLength);
-    return {0, slot * kRunLength, least(kRunLength, depth() - slot * kRunLength)};
+  [[nodiscard]] AEGIS_HD int64_t band_index(Split side, int64_t slot) const {
+    return side == Split::kRows ? slot : bands(Split::kRows) + slot;
+  }
+
+  /// Slots for slices, which are up to `kBlock` of the depth. A tile's slices are neighbours.
+  [[nodiscard]] AEGIS_HD int64_t slices() const {
+    return split == Split::kDepth ? depth() / kBlock + groups : ceil_div(depth(), kBlock);
+  }
+  [[nodiscard]] AEGIS_HD Stretch slice(int64_t slot) const {
+    if (split == Split::kDepth) return piece(slot, depth());
+    return {0, slot * kBlock, least(kBlock, depth() - slot * kBlock)};
+  }
+  [[nodiscard]] AEGIS_HD int64_t first_slice(const Tile& tile) const {
+    return split == Split::kDepth ? tile.depth.first / kBlock + tile.depth.group : 0;
   }
 
   [[nodiscard]] AEGIS_HD int64_t tiles() const {
@@ -130,9 +141,23 @@ struct ProductProblem {
     return tile;
   }
 
+  /// All of a group's outputs, as if they were one tile.
+  [[nodiscard]] Tile all_of(int64_t group) const {
+    const auto stretch = [&](Split dimension, int64_t extent) {
+      return split == dimension ? whole(group, extent) : Stretch{group, 0, extent};
+    };
+    return {stretch(Split::kRows, out.rows), stretch(Split::kCols, out.cols),
+            stretch(Split::kDepth, depth())};
+  }
+
   /// The place of a tile in the output.
   [[nodiscard]] AEGIS_HD Position origin(const Tile& tile) const {
     return {out.batch == 1 ? 0 : tile.depth.group, tile.rows.first, tile.cols.first};
+  }
+
+  /// A tile's part of the output or of the addend.
+  [[nodiscard]] AEGIS_HD Matrices block_of(const Matrices& whole, const Tile& tile) const {
+    return whole.part(origin(tile), 1, tile.rows.count, tile.cols.count);
   }
 
   /// A tile as a product of its own, without groups.
@@ -140,8 +165,8 @@ struct ProductProblem {
     const Stretch& k = tile.depth;
     return {a.part({k.group, tile.rows.first, k.first}, tile.rows.count, k.count),
             b.part({k.group, tile.cols.first, k.first}, tile.cols.count, k.count),
-            addend.part(origin(tile), 1, tile.rows.count, tile.cols.count),
-            out.part(origin(tile), 1, tile.rows.count, tile.cols.count),
+            block_of(addend, tile),
+            block_of(out, tile),
             {}};
   }
 };

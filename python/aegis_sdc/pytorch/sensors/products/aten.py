@@ -27,20 +27,18 @@ _aten: Any = torch.ops.aten
 
 #: By the ranks of the operands.
 _SPLITS = {(2, 3): Split.ROWS, (3, 2): Split.COLUMNS, (2, 2): Split.DEPTH, (3, 3): Split.NONE}
-#: Compute capabilities for which `_grouped_mm` has a bf16 kernel of its own.
-_GROUPED_KERNELS = (9, 10)
+#: From Hopper on, `_grouped_mm` may have a kernel of its own for 16-bit types.
+_HOPPER = (9, 0)
 
 
 @functools.cache
-def _has_grouped_kernel(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in _GROUPED_KERNELS
+def _may_have_grouped_kernel(gpu: int) -> bool:
+    return gpu >= 0 and torch.cuda.get_device_capability(gpu) >= _HOPPER
 
 
 def loops_over_groups(a: Tensor) -> bool:
     """Whether `_grouped_mm` calls `mm` for each group, which shows more than its own result."""
-    if a.dtype == torch.float32:
-        return a.is_cuda
-    return a.dtype == torch.float16 or not _has_grouped_kernel(a.device)
+    return a.is_cuda if a.dtype == torch.float32 else not _may_have_grouped_kernel(a.get_device())
 
 
 def multiplies_in_fp32(a: Tensor, out_dtype: torch.dtype | None) -> bool:
@@ -53,12 +51,18 @@ def _has_fp8_kernel() -> bool:
     return bool(torch._C._cpu._init_amx())
 
 
-def _part(a: Tensor, b: Tensor, describe: Callable[[Tensor], Call]) -> list[Part]:
-    flops = 2 * a.numel() * b.shape[-1] / (a.shape[0] if a.dim() > b.dim() and len(a) else 1)
+def _part(
+    a: Tensor, b: Tensor, describe: Callable[[Tensor], Call], over_tokens: bool | None = None
+) -> list[Part]:
+    left, right = a.shape, b.shape
+    flops = 2 * a.numel() * right[-1]
     if flops == 0:
         raise UnsupportedError("nothing to multiply")
-    over_tokens = a.stride(-2) == 1 and a.stride(-1) != 1
-    return [Part(a, over_tokens, b.shape[-1], flops, describe)]
+    if len(left) > len(right):
+        flops //= left[0]
+    if over_tokens is None:
+        over_tokens = a.stride(-2) == 1 and a.stride(-1) != 1
+    return [Part(a.get_device(), over_tokens, right[-1], flops, describe)]
 
 
 def _refuse(**arguments: Any) -> None:
@@ -160,9 +164,8 @@ def _grouped(
     if loops and split != Split.DEPTH:
         return []
     _refuse(bias=bias)
-    (part,) = _part(a, b, describe)
-    part = part._replace(over_tokens=split == Split.DEPTH)
-    return [part._replace(flops=0, reenters=True) if loops else part]
+    parts = _part(a, b, describe, over_tokens=split is Split.DEPTH)
+    return [parts[0]._replace(flops=0, reenters=True)] if loops else parts
 
 
 def _group_operands(call: Call) -> tuple[Tensor, Tensor]:
@@ -188,8 +191,7 @@ def _scaled_grouped(
 
     split = _SPLITS[a.dim(), b.dim()]
     _refuse(bias=bias, scale_result=scale_result)
-    (part,) = _part(a, b, describe)
-    return [part._replace(over_tokens=split == Split.DEPTH)]
+    return _part(a, b, describe, over_tokens=split is Split.DEPTH)
 
 
 def _scaled_grouped_v2(
