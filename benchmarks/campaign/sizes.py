@@ -10,6 +10,7 @@ import torch
 from aegis_sdc._native import round_off
 
 from .detectors import BlockChecksum, Detector, baselines
+from .models import MODELS
 from .operators import BLOCK
 from .products import Place, Product, accumulate, capture, draw_places, unit_for
 from .training import (
@@ -62,6 +63,8 @@ def _repeated(rows: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 def _confirmed(places: list[Place], size: float, device: torch.device) -> Row:
     """Multiplies one place's block in each step, with a drill's fault in it."""
+    if not places:
+        return {"verified": 0, "confirmed": 0, "false_alarms": 0}
     spec = f"site=matmul,rate=1,step=1,value=add:{size}"
     with guarded(budget="full", inject=spec) as guard:
         # The healthy first step tries the routes.
@@ -80,7 +83,7 @@ def _confirmed(places: list[Place], size: float, device: torch.device) -> Row:
 
 
 def _patterns(checksum: BlockChecksum, places: list[Place], draw: random.Random) -> Row:
-    """How many are flagged of the faults that a plain sum cannot see."""
+    """How many are missed of the faults that a plain sum cannot see."""
     pairs = swaps = 0
     for place in places:
         row = place.inside[0]
@@ -90,22 +93,26 @@ def _patterns(checksum: BlockChecksum, places: list[Place], draw: random.Random)
         )
         pair = place.spoilt(1)
         pair[row, other_col] -= place.unit
-        pairs += checksum.flags_block(place, pair)
+        pairs += not checksum.flags_block(place, pair)
         swapped = place.block.clone()
         swapped[[row, other_row]] = place.block[[other_row, row]]
-        swaps += checksum.flags_block(place, swapped)
+        swaps += not (swapped.equal(place.block) or checksum.flags_block(place, swapped))
     return {"cancelling pair": pairs, "swapped rows": swaps}
 
 
 def measure(products: list[Product], plan: Plan, draw: random.Random) -> Row:
     """`products` are one operator on several batches. The faults go into the last."""
-    if plan.modelled and products[0].part != "wgrad":
-        products = [dataclasses.replace(each, a=each.a[:BLOCK]) for each in products]
+    if plan.modelled:
+        # The model is slow, so it gets one band of blocks.
+        first = BLOCK * draw.randrange(max(len(products[0].a) // BLOCK, 1))
+        products = [dataclasses.replace(each, a=each.a[first : first + BLOCK]) for each in products]
     device, depth = products[0].a.device, products[0].a.shape[1]
     unit = unit_for(device, plan.modelled)
     target = _DEEP_TARGET if unit == round_off.Unit.HOPPER and depth > _DEEP else _TARGET
-    shipped = BlockChecksum(unit, threshold=1)
-    detectors = {OURS: shipped, OURS_TUNED: BlockChecksum(unit)} | baselines()
+    shipped = BlockChecksum(unit)
+    detectors = {OURS: shipped, OURS_TUNED: BlockChecksum(unit, tuned=True)} | baselines(
+        columns=not plan.modelled
+    )
     for product in products:
         accumulator = accumulate(product, plan.modelled)
         for detector in detectors.values():
@@ -118,7 +125,7 @@ def measure(products: list[Product], plan: Plan, draw: random.Random) -> Row:
         "faults": len(places),
         "flagged": sum(shipped.flags(place, target) for place in places),
         "worst_healthy_score": shipped.worst_healthy,
-        "patterns": _patterns(shipped, places, draw),
+        "missed_patterns": _patterns(shipped, places, draw),
         "least": {
             name: [_least_flagged(detector, place) for place in places]
             for name, detector in detectors.items()
@@ -130,6 +137,8 @@ def run(recipe: Recipe, device: str, plan: Plan, progress: Progress) -> list[Row
     training = Training(dataclasses.replace(recipe, haste=0.05), device)
     for _ in range(plan.steps_before):
         training.step()
+    if plan.modelled:
+        training.sequences = MODELS[recipe.model].batch[1]
     operators = capture(training, plan.batches, plan.per_shape)
     del training
     model, draw = recipe.model, random.Random(recipe.seed)
