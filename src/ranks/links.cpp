@@ -257,8 +257,10 @@ bool Links::has_room_for(int64_t rank) const {
 void Links::take_messages(Connection& connection, News& news) const {
   std::string_view rest = connection.input;
   while (const auto header = peek<Message::Header>(rest)) {
-    if (!Message::is_well_formed(*header, world_)) {
+    const bool well_formed = Message::is_well_formed(*header, world_);
+    if (!well_formed)
       news.complaint = concat("rank ", connection.peer, " sent a malformed message");
+    if (header->body_bytes > Message::kLongestBody) {
       connection.stage = Connection::Stage::kEnded;
       return;
     }
@@ -266,7 +268,7 @@ void Links::take_messages(Connection& connection, News& news) const {
     Message message{header->kind, header->number,
                     std::string(rest.substr(sizeof *header, header->body_bytes))};
     rest.remove_prefix(message.bytes());
-    news.messages.emplace_back(connection.peer, std::move(message));
+    if (well_formed) news.messages.emplace_back(connection.peer, std::move(message));
   }
   connection.input.erase(0, connection.input.size() - rest.size());
 }

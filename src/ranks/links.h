@@ -36,7 +36,7 @@ class Links {
     std::vector<std::pair<int, Message>> messages;
     /// Peers whose last connection has ended, after all of their messages.
     std::vector<int> lost;
-    /// Why a peer was hung up on, or no caller could be taken.
+    /// Why a message was dropped, or no caller could be taken.
     std::string complaint;
   };
 

@@ -2,6 +2,7 @@
 // memory.
 #include <sys/socket.h>
 
+#include <deque>
 #include <fstream>
 #include <thread>
 
@@ -328,7 +329,8 @@ TEST_F(Fuzz, ARankOutlastsDamagedMessagesAndStillHearsTheOrderToStop) {
   guard.close();
   const Json report = Json::parse(guard.report());
   EXPECT_GT(report["coverage"]["replica"]["checked"], 0);
-  EXPECT_EQ(report["warnings"], Json::object());
+  for (const auto& [warning, count] : report["warnings"].items())
+    EXPECT_TRUE(warning.contains("rank 1 sent a malformed message")) << warning;
 }
 
 }  // namespace

@@ -13,7 +13,7 @@ namespace aegis {
 namespace {
 
 constexpr int kLinkedWorld = 4;
-constexpr const char* kLoopback = "127.0.0.1";
+constexpr const char* kLinkedHost = "127.0.0.1";
 
 /// Calls a rank of the test without going through `Links`.
 class Caller {
@@ -77,8 +77,8 @@ class TwoRanks : public ::testing::Test {
     heard_.messages.clear();
   }
 
-  Links first_{0, kLinkedWorld, kLoopback};
-  Links second_{1, kLinkedWorld, kLoopback};
+  Links first_{0, kLinkedWorld, kLinkedHost};
+  Links second_{1, kLinkedWorld, kLinkedHost};
   Links::News heard_;
 };
 
@@ -110,22 +110,21 @@ TEST_F(TwoRanks, SilentCallersHoldFewDescriptorsAndKeepNobodyOut) {
   expect_second_is_heard();
 }
 
-TEST_F(TwoRanks, AMalformedMessageEndsItsOwnLinkAndIsNotPassedOn) {
+TEST_F(TwoRanks, AMalformedMessageIsDroppedAndAnEndlessOneEndsItsOwnLink) {
   using enum Message::Kind;
-  expect_second_is_heard();
-  const Message::Header headers[] = {{static_cast<Message::Kind>(99), 0, 0},
-                                     {kReplicas, Message::kLongestBody + 1, 0},
-                                     {kResiduals, 0, -1},
-                                     {kWaiting, 8, 0},
-                                     {kStop, 0, kLinkedWorld}};
+  const Message::Header headers[] = {
+      {Message::Kind{99}, 0, 0}, {kResiduals, 0, -1}, {kStop, 0, kLinkedWorld}, {kWaiting, 1, 0}};
+  Caller caller(first_);
+  caller.log_in(2);
   for (const Message::Header& header : headers) {
-    Caller caller(first_);
-    caller.log_in(2);
     caller.say(header);
-    caller.say(Message::Header{kStop, 0, 2});
-    EXPECT_TRUE(serve_until([&] { return caller.was_hung_up_on(); }));
+    ASSERT_TRUE(serve_until([&] { return !heard_.complaint.empty(); }));
     EXPECT_EQ(std::exchange(heard_.complaint, ""), "rank 2 sent a malformed message");
   }
+  caller.say('x');
+  EXPECT_TRUE(heard_.lost.empty());
+  caller.say(Message::Header{kReplicas, Message::kLongestBody + 1, 0});
+  EXPECT_TRUE(serve_until([&] { return caller.was_hung_up_on(); }));
   EXPECT_EQ(heard_.lost, std::vector{2});
   expect_second_is_heard();
 }
