@@ -34,6 +34,8 @@ EXPERTS = {
 #: On the CPU, narrower results are made of plain matmuls, which `matmul.py` times.
 TYPES = {"cuda": torch.bfloat16, "cpu": torch.float32}
 E4M3 = torch.float8_e4m3fn
+#: Long enough for steps to begin to rest.
+HOST_SECONDS = 1
 LINE = "{name:40} {plain_us:8.1f} us {ratio:.3f}x  {added_us:7.1f} us for {megabytes:6.0f} MB"
 
 Case = tuple[str, str, tuple[Any, ...]]
@@ -83,15 +85,16 @@ def compare(plain: Run, checked: Run, device: str, rounds: int) -> dict[str, flo
     }
 
 
-def host_microseconds(run: Run, device: str) -> float:
-    """The least of several batches, each of which fits the device's queue."""
-    best = 1.0
-    for _ in range(20):
+def host_microseconds(run: Run, device: str, end_step: Run = lambda: None) -> float:
+    """The least of many short steps, each of which fits the device's queue."""
+    best, deadline = 1.0, time.monotonic() + HOST_SECONDS
+    while time.monotonic() < deadline:
+        end_step()
         torch.get_device_module(device).synchronize()
         start = time.perf_counter()
-        for _ in range(50):
+        for _ in range(10):
             run()
-        best = min(best, (time.perf_counter() - start) / 50)
+        best = min(best, (time.perf_counter() - start) / 10)
     return 1e6 * best
 
 
@@ -130,11 +133,7 @@ def main() -> None:
         if guard.findings or report["dismissed"] or report["coverage"]["matmul"]["unchecked"]:
             raise SystemExit(f"not every call was checked and quiet: {report}")
         with aegis_sdc.protect(out, budget="0.000001%") as guard:
-            deadline = time.monotonic() + 0.6
-            while time.monotonic() < deadline:
-                tiny()
-                guard.step()
-            host["not sampled"] = host_microseconds(tiny, device)
+            host["resting"] = host_microseconds(tiny, device, guard.step)
     print("host time of one call:", ", ".join(f"{name} {us:.1f} us" for name, us in host.items()))
     if options.json:
         hardware = torch.cuda.get_device_name() if device == "cuda" else platform.machine()

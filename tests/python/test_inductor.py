@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
+import product_training
 from aegis_sdc.pytorch import compiled
 from support import same_state, watching
 
@@ -76,6 +77,19 @@ def observe_training(folder):
     for part in ("forward", "dgrad", "wgrad"):
         run(part, inject=f"{drill}:{part}")
     run("attention", inject="site=attention:dV,step=1,value=add:1")
+    return seen
+
+
+def observe_products(folder):
+    loss = torch.compile(product_training.loss, fullgraph=True)
+    plain = product_training.train("cpu", loss)
+    seen = {}
+    for name, drill in {"products": None, "products, fault": "step=1,value=add:100"}.items():
+        options = {"inject": f"site=matmul,{drill}"} if drill else {}
+        with watching(folder / name, **options) as guard:
+            same = same_state(plain, product_training.train("cpu", loss))
+        seen[name] = {"same": same, "findings": guard.findings}
+        seen[name]["coverage"] = guard.report()["coverage"]["matmul"]
     return seen
 
 
@@ -160,6 +174,14 @@ def test_every_spelling_of_a_module_gives_its_path(expression):
     assert compiled._path_of(node) == (".layers.0.up", True)
 
 
+def test_fp8_and_experts_keep_their_bits_and_show_a_fault(seen):
+    quiet = seen["products"]
+    assert (quiet["same"], quiet["findings"]) == (True, [])
+    assert quiet["coverage"]["checked"] >= 5 * product_training.STEPS
+    assert quiet["coverage"]["work_checked"] == quiet["coverage"]["work_seen"]
+    finding_of(seen["products, fault"], "matmul")
+
+
 def test_a_fault_in_attention_names_its_module(seen):
     assert finding_of(seen["attention"], "attention")["layer"].startswith("_orig_mod.blocks.")
 
@@ -189,5 +211,5 @@ if __name__ == "__main__":
 
     where = pathlib.Path(sys.argv[1])
     with torch._inductor.config.patch({"cpp.simdlen": 1, "cpp_cache_precompile_headers": False}):
-        training = observe_training(where)
+        training = observe_training(where) | observe_products(where)
     print(json.dumps(training | observe_blind_spots(where)))

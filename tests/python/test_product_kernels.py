@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import product_forms
+import product_training
 from product_support import E4M3, assert_caught, assert_quiet, captured, observe
 from support import same_bits, same_state, verdicts, watching
 
@@ -74,53 +75,32 @@ def test_the_short_accumulator_of_fp8_is_no_fault(out, depth, fast):
     assert observe(out, lambda: multiply(torch.rand))["findings"] == []
 
 
-class Fp8Linear(torch.autograd.Function):
-    @staticmethod
-    def multiply(a, b):
-        """Of rows by rows."""
-        of_a, of_b = (x.abs().amax(1, keepdim=True).float().clamp(1e-12) / 256 for x in (a, b))
-        a, b = (a / of_a).to(E4M3).contiguous(), (b / of_b).to(E4M3).contiguous()
-        return torch._scaled_mm(a, b.mT, of_a, of_b.mT, out_dtype=torch.bfloat16)
-
-    @staticmethod
-    def forward(ctx, x, weight):
-        ctx.save_for_backward(x)
-        return Fp8Linear.multiply(x, weight)
-
-    @staticmethod
-    def backward(ctx, grad):
-        return None, Fp8Linear.multiply(grad.mT, ctx.saved_tensors[0].mT)
-
-
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_compiled_fp8_and_experts_train_unchanged_and_show_a_fault(out, mode):
-    ends = torch.tensor([3, 3, 140, 256], dtype=torch.int32, device="cuda")
-
-    def forward(x, dense, experts):
-        return torch._grouped_mm(Fp8Linear.apply(x, dense), experts.mT, ends).square().mean()
-
     def train():
         torch.compiler.reset()
-        torch.manual_seed(0)
-        compiled = torch.compile(forward, mode=mode, fullgraph=True)
-        shapes = (256, 128), (128, 128), (4, 64, 128)
-        x, *weights = (torch.randn(shape, device="cuda").bfloat16() / 4 for shape in shapes)
-        optimizer = torch.optim.SGD([weight.requires_grad_() for weight in weights], 0.1)
-        for step in range(8):
-            optimizer.zero_grad()
-            with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
-                compiled(x, *weights).backward()
-            optimizer.step()
-        return weights
+        compiled = torch.compile(product_training.loss, mode=mode, fullgraph=True)
+        return product_training.train("cuda", compiled)
 
     expected = train()
     with watching(out / "quiet") as guard:
         assert same_state(expected, train())
     # Two products forward, two weight gradients and one input gradient.
-    assert (guard.report()["coverage"]["matmul"]["checked"], verdicts(guard)) == (5 * 8, [])
+    assert guard.report()["coverage"]["matmul"]["checked"] == 5 * product_training.STEPS
+    assert verdicts(guard) == []
     with watching(out, inject="site=matmul,step=5,value=add:100") as guard:
         train()
     assert verdicts(guard) == [("corruption", 5)]
+
+
+def test_a_triton_kernel_is_counted(out):
+    from triton_support import store_one
+
+    x = torch.zeros(1, device="cuda")
+    with watching(out) as guard:
+        store_one[1,](x)
+    assert x.item() == 1
+    assert guard.report()["coverage"]["matmul"]["unchecked"] == {"Triton kernel": 1}
 
 
 def test_a_graph_checks_some_of_its_replays_under_a_budget(out):

@@ -1,10 +1,13 @@
 """FP8 and grouped matmuls on PyTorch's own kernels."""
 
+import itertools
 import json
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
+import product_training
 from aegis_sdc.pytorch.sensors.products import aten
 from product_support import (
     E4M3,
@@ -125,6 +128,19 @@ def test_a_bundle_of_fp8_replays_as_a_plain_matmul(device, out, command):
     assert saved["elements"][0]["row"] == finding["elements"][0]["row"]
 
 
+@pytest.mark.usefixtures("as_one_kernel")
+@pytest.mark.parametrize("part", ["forward", "dgrad", "wgrad"])
+def test_fp8_and_experts_train_unchanged_and_a_fault_has_its_step(device, out, part):
+    expected = product_training.train(device)
+    with watching(out / "quiet") as guard:
+        assert same_state(expected, product_training.train(device))
+    assert guard.report()["coverage"]["matmul"]["checked"] == 5 * product_training.STEPS
+    assert verdicts(guard) == []
+    with watching(out, inject=f"site=matmul:{part},step=5,value=add:100") as guard:
+        product_training.train(device)
+    assert verdicts(guard) == [("corruption", 5)]
+
+
 def mixture_of_experts(device, dtype):
     import transformers
 
@@ -157,6 +173,29 @@ def test_a_mixture_of_experts_trains_unchanged(device, out, dtype):
     coverage = guard.report()["coverage"]["matmul"]
     assert coverage["work_checked"] == coverage["work_seen"]
     assert set(coverage["unchecked"]) <= {"nothing to multiply"}
+
+
+def test_unwritten_padding_in_a_checkpoint_is_no_fault(device, out):
+    x = torch.randn(64, 32, device=device, dtype=torch.bfloat16, requires_grad=True)
+    experts = torch.randn(2, 32, 32, device=device, dtype=torch.bfloat16)
+    ends = torch.tensor([8, 24], dtype=torch.int32, device=device)
+
+    def segment(x):
+        # What the allocator hands out next differs from pass to pass.
+        [torch.full_like(x, next(numbers)) for _ in range(16)].clear()
+        return torch._grouped_mm(x, experts, ends).sin()[:24]
+
+    numbers = itertools.count()
+    with watching(out) as guard:
+        for _ in range(3):
+            checkpoint(segment, x, use_reentrant=False).sum().backward()
+            guard.step()
+    assert guard.report()["coverage"]["recompute"]["checked"] > 0
+    for finding in guard.findings:
+        assert (finding["verdict"], "aten::_grouped_mm" in finding["cause"]) == (
+            "unrepeatable",
+            True,
+        )
 
 
 def test_a_fault_in_an_expert_names_its_layer_and_step(device, out):

@@ -95,8 +95,12 @@ struct RecordingState {
   bool first;
   bool finished = false;
   Trace trace;
-  std::optional<Trace::Operator> running;
-  bool running_repeatable = false;
+  struct Running {
+    bool repeatable = false;
+    std::optional<Trace::Operator> call;
+  };
+  /// The innermost is last. One operator may call others, as a loop over groups does.
+  std::vector<Running> running;
   int64_t repeatable_operators = 0;
 };
 
@@ -165,11 +169,11 @@ void Recording::advance() {
 void Recording::begin_operator(std::string_view name, OperatorKind kind, uint64_t scalars,
                                std::span<const RawTensor> operands) {
   if (!state_) return;
-  state_->running.reset();
-  state_->running_repeatable = kind == OperatorKind::kRepeatable;
+  const bool repeatable = kind == OperatorKind::kRepeatable;
+  state_->running.push_back({repeatable, {}});
   // Where another thread may write the operands, their fingerprints say nothing of what is read.
   const bool pointless = !thorough() || state_->session->writes_may_race();
-  if (operands.empty() || (state_->running_repeatable && pointless)) return;
+  if (operands.empty() || (repeatable && pointless)) return;
   state_->record([&] {
     const Device device = operands.front().device;
     const auto stream = reinterpret_cast<uintptr_t>(state_->session->host().stream(device));
@@ -179,21 +183,23 @@ void Recording::begin_operator(std::string_view name, OperatorKind kind, uint64_
       call.form = hash_of(call.form, layout_of(operand));
       call.operands.push_back(state_->print(in_memory_order(operand)));
     }
-    state_->running = std::move(call);
+    state_->running.back().call = std::move(call);
   });
 }
 
 void Recording::end_operator(std::span<const RawTensor> results) {
-  if (!state_) return;
+  if (!state_ || state_->running.empty()) return;
+  RecordingState::Running ended = std::move(state_->running.back());
+  state_->running.pop_back();
   const Segment& segment = *state_->segment;
-  if (state_->running_repeatable && !results.empty() && !segment.unsegmented) {
+  if (ended.repeatable && !results.empty() && !segment.unsegmented) {
     const bool recomputed = ++state_->repeatable_operators <= segment.recomputed_operators;
     if (!state_->first || recomputed)
       state_->drill("recompute", state_->first ? "forward" : "recompute", results.front());
   }
-  if (!state_->running) return;
+  if (!ended.call) return;
   state_->record([&] {
-    Trace::Operator call = *std::exchange(state_->running, std::nullopt);
+    Trace::Operator& call = *ended.call;
     for (const RawTensor& result : results) {
       call.form = hash_of(call.form, layout_of(result));
       call.results.push_back(state_->print(in_memory_order(result)));

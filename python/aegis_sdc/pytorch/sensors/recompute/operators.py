@@ -27,8 +27,10 @@ _UNORDERED = (
     *("index_add", "index_add_", "index_reduce", "index_reduce_", "index_copy", "index_copy_"),
     *("scatter", "scatter_", "scatter_add", "scatter_add_", "scatter_reduce", "scatter_reduce_"),
     *("_index_put_impl_", "put_", "bincount", "histc", "cumsum", "cudnn_convolution_transpose"),
-    *("topk", "sort", "kthvalue", "median", "_grouped_mm", "_scaled_grouped_mm"),
+    *("topk", "sort", "kthvalue", "median"),
 )
+#: They leave their padding unwritten.
+_GROUPED = ("_grouped_mm", "_scaled_grouped_mm")
 #: Every other random operator calls one of these.
 _RANDOM = (
     *("bernoulli", "bernoulli_", "normal", "normal_", "uniform_", "random_", "exponential_"),
@@ -145,6 +147,9 @@ def _pair_matmuls() -> None:
     for name in _REPEATABLE:
         for suffix in ("", ".out"):
             intercept(f"aten::{name}{suffix}", functools.partial(_pairing, f"aten::{name}", True))
+    for name in _GROUPED:
+        for operator in _overloads(name):
+            intercept(operator, functools.partial(_pairing, f"aten::{name}", False))
 
 
 def install() -> None:
