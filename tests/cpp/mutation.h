@@ -1,8 +1,4 @@
-// Seeded damage to text, bytes and JSON, for the fuzz tests.
-//
-// For a long search, under the sanitizers:
-//     AEGIS_FUZZ_SEED=$RANDOM AEGIS_FUZZ_TIMES=100 build/address/tests/cpp/aegis_tests
-//     --gtest_filter='Fuzz*'
+// Seeded damage to text, bytes and JSON, for the fuzz tests (docs/testing.md).
 #pragma once
 
 #include <cstdlib>
