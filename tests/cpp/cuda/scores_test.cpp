@@ -1,6 +1,7 @@
 // The attention kernels' own sources on the emulated device.
 #include <algorithm>
 
+#include "backend/cuda/scores/schedule.h"
 #include "scores_rig.h"
 
 namespace aegis::emulator {
@@ -48,8 +49,38 @@ TEST_F(CudaScores, GoesRoundItsRingsOfStages) {
 }
 
 TEST_F(CudaScores, SharesKeysAmongHeadsAndKeepsABatchApart) {
+  machine.clusters = 1;
+  start();
   expect_right({.batch = 2, .heads = 4, .kv_heads = 2, .queries = 33, .keys = 33});
   expect_right({.width = 128, .heads = 3, .queries = 130, .keys = 130});
+}
+
+TEST_F(CudaScores, SharesOutTheHeadsOfFewTilesAndRepeatsThatInAReplay) {
+  machine.clusters = 1;
+  start();
+  for (const int64_t width : {64, 128}) {
+    make({.width = width, .batch = 2, .heads = 3, .queries = 40, .keys = 40});
+    ASSERT_EQ(gpu::flash::ways_for(problem_, backend_->identity().sms), 2);
+    expect_right();
+    // Two heads that cancel make the order of the sums show in the rounded results.
+    for_each_position(view(kQ).part({0, 0, 0}, 1, 40, width), [&](Position at) {
+      for (const int head : {1, 2}) {
+        const Position to{head, at.row, at.col};
+        store_value(view(kQ).address(to), shape_.dtype, view(kQ).value(at));
+        store_value(view(kDO).address(to), shape_.dtype,
+                    (head == 1 ? 0x1p16 : -0x1p16) * view(kDO).value(at));
+      }
+    });
+    forward();
+    backward();
+    const auto original_bits = bits_of({kDK, kDV});
+    const attention::Problem original = problem_;
+    problem_.batch = 1;
+    backward({});
+    EXPECT_NE(bits_of({kDK, kDV}), original_bits);
+    fused_->backward({{problem_, shape_.queries, shape_.keys, {}, {}, &original}}, nullptr);
+    EXPECT_EQ(bits_of({kDK, kDV}), original_bits);
+  }
 }
 
 TEST_F(CudaScores, MasksUnequalLengths) {
@@ -101,7 +132,8 @@ TEST_F(CudaScores, GivesTheSameBitsWhateverIsDrawn) {
 
 TEST_F(CudaScores, ChecksOnlyTheGroupsThatAreDrawn) {
   make({.heads = 6, .kv_heads = 6, .queries = 9, .keys = 9});
-  const scores::Draw half{.seed = 5, .rate = 0.5};
+  scores::Draw half{.seed = 0, .rate = 0.5};
+  while (half.seed < 64 && half.picks(0) == half.picks(1)) ++half.seed;
   forward(half);
   backward(half);
   int drawn = 0;
@@ -186,6 +218,18 @@ TEST_F(CudaScores, FlagsAStruckResult) {
     ASSERT_TRUE(flag) << int{part};
     EXPECT_FALSE(flag->mismatch());
     EXPECT_EQ(flag->group.kv_head, 1);
+  }
+}
+
+TEST_F(CudaScores, FlagsAnErrorInDqOrDkThatIsSmallerThanTheirRounding) {
+  make({.queries = 30, .keys = 30});
+  forward();
+  for (const Target target : {Target::kDQ, Target::kDK}) {
+    scores::Strike strike = flip(target, {0, 27, 43}, 0);
+    strike.fault.effect = Fault::Effect::kAdd;
+    strike.fault.amount = 0x1p-11;
+    backward(kAll, strike);
+    EXPECT_TRUE(judge());
   }
 }
 
