@@ -74,31 +74,50 @@ TEST(FusedLayout, AccumulatorsLieWhereCuteSays) {
   }
 }
 
+void expect_each_tile_and_slab_once(const Schedule& schedule) {
+  const int rows = schedule.tile_rows;
+  const int cols = schedule.tile_cols;
+  std::multiset<std::tuple<int, int, int>> tiles;
+  std::multiset<std::tuple<char, int, int, int>> slabs;
+  for (int i = 0; i < kClusterCtas * schedule.turns(); ++i) {
+    const Tile tile = schedule.tile(i / kClusterCtas, i % kClusterCtas);
+    ASSERT_EQ(tile.col, schedule.tile(i / kClusterCtas, 0).col);
+    ASSERT_TRUE(tile.batch < schedule.batches && tile.row <= rows && tile.col < cols);
+    if (tile.row < rows) tiles.emplace(tile.batch, tile.row, tile.col);
+    const size_t before = slabs.size();
+    for (int step = schedule.first_a_sum(tile); step < schedule.steps;
+         step += schedule.summing_cols)
+      slabs.emplace('a', tile.batch, tile.row, step);
+    for (int slab = schedule.first_b_sum(tile); slab < kTileBlocks * schedule.steps;
+         slab += schedule.summing_rows)
+      slabs.emplace('b', tile.batch, tile.col, slab);
+    ASSERT_TRUE(i / kClusterCtas < schedule.summing_turns || slabs.size() == before);
+  }
+  EXPECT_EQ(tiles.size(), schedule.batches * rows * cols);
+  EXPECT_EQ(slabs.size(), schedule.batches * (rows + kTileBlocks * cols) * schedule.steps);
+  EXPECT_EQ(std::ranges::adjacent_find(tiles), tiles.end());
+  EXPECT_EQ(std::ranges::adjacent_find(slabs), slabs.end());
+}
+
 TEST(FusedLayout, EveryTileIsComputedOnceAndEverySlabSummedOnce) {
-  for (const int rows : {1, 2, 3, 16, 17, 37}) {
-    for (const int cols : {1, 2, 7}) {
-      const Schedule schedule{2, rows, cols, 21};
-      std::multiset<std::tuple<int, int, int>> tiles;
-      std::multiset<std::tuple<char, int, int, int>> slabs;
-      for (int i = 0; i < kClusterCtas * schedule.turns(); ++i) {
-        const Tile tile = schedule.tile(i / kClusterCtas, i % kClusterCtas);
-        ASSERT_EQ(tile.col, schedule.tile(i / kClusterCtas, 0).col);
-        ASSERT_TRUE(tile.batch < 2 && tile.row <= rows && tile.col < cols);
-        if (tile.row < rows) tiles.emplace(tile.batch, tile.row, tile.col);
-        for (int step = 0; step < schedule.steps; ++step) {
-          if (schedule.sums_a(tile, step)) slabs.emplace('a', tile.batch, tile.row, step);
-          for (int block = 0; block < kTileBlocks; ++block) {
-            if (!schedule.sums_b(tile, step, block)) continue;
-            slabs.emplace('b', tile.batch, kTileBlocks * tile.col + block, step);
-          }
-        }
+  for (const int rows : {1, 2, 3, 16, 17, 37, 64}) {
+    for (const int cols : {1, 2, 7, 16}) {
+      expect_each_tile_and_slab_once({2, rows, cols, 21});
+      for (const int clusters : {1, 5, 66}) {
+        Schedule schedule{2, rows, cols, 21};
+        schedule.sum_early(std::min(clusters, schedule.turns()));
+        expect_each_tile_and_slab_once(schedule);
+        // A cluster stamps after its last summing turn, so each needs one.
+        EXPECT_GE(schedule.summing_turns, std::min(clusters, schedule.turns()));
       }
-      EXPECT_EQ(tiles.size(), 2 * rows * cols);
-      EXPECT_EQ(slabs.size(), 2 * (rows + kTileBlocks * cols) * schedule.steps);
-      EXPECT_EQ(std::ranges::adjacent_find(tiles), tiles.end());
-      EXPECT_EQ(std::ranges::adjacent_find(slabs), slabs.end());
     }
   }
+}
+
+TEST(FusedLayout, ALargeProductIsSummedBeforeItsLastRound) {
+  Schedule schedule{1, 64, 16, 64};
+  schedule.sum_early(66);
+  EXPECT_EQ(schedule.summing_turns, 7 * 66);
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/matmul/fused_params.h"
@@ -73,6 +74,12 @@ Schedule schedule_of(const Operands& operands) {
           static_cast<int>(ceil_div(operands.a.cols, kStep))};
 }
 
+/// Not zero, and not what any memory held before.
+uint64_t new_stamp() {
+  static std::atomic<uint64_t> count = 0;
+  return mix(++count);
+}
+
 using Attributes = std::array<cudaLaunchAttribute, 2>;
 
 /// `attributes` must outlive the result.
@@ -118,6 +125,7 @@ FusedMatmul::FusedMatmul() {
     cudaGetLastError();
     clusters_ = 0;
   }
+  clusters_ = std::min(clusters_, Workspace::kMostStamps / kClusterCtas);
 }
 
 bool FusedMatmul::can_run(const Operands& operands) {
@@ -135,7 +143,7 @@ bool FusedMatmul::pays(const Operands& operands) const {
   return static_cast<double>(operands.out.size()) >= kLeastUse * static_cast<double>(area);
 }
 
-void FusedMatmul::launch(const Job& job, const Workspace& workspace, Stream stream) const {
+void FusedMatmul::launch(const Job& job, Workspace& workspace, Stream stream) const {
   const Operands& operands = job.operands;
   const Matrices b_transposed = operands.b.transposed();
   Params p{};
@@ -149,6 +157,12 @@ void FusedMatmul::launch(const Job& job, const Workspace& workspace, Stream stre
   p.alpha = static_cast<float>(job.ticket.call.alpha);
   p.beta = static_cast<float>(job.ticket.call.beta);
   p.schedule = schedule_of(operands);
+  const int clusters = std::min(clusters_, p.schedule.turns());
+  if (may_start_early(job)) {
+    p.schedule.sum_early(clusters);
+    workspace.stamp = new_stamp();
+    workspace.stamping_ctas = clusters * kClusterCtas;
+  }
   p.workspace = workspace;
   p.row_weights = weights_for(job.ticket.row_weights);
   p.col_weights = weights_for(job.ticket.col_weights);
@@ -160,8 +174,7 @@ void FusedMatmul::launch(const Job& job, const Workspace& workspace, Stream stre
   const Variant variant{operands.out.dtype, mn_major(operands.a), mn_major(b_transposed)};
   const bool drill = p.fault.stage != Fault::Stage::kNone || p.inspection != nullptr;
   Attributes attributes{};
-  const cudaLaunchConfig_t config =
-      configure(std::min(clusters_, p.schedule.turns()), may_start_early(job), stream, attributes);
+  const cudaLaunchConfig_t config = configure(clusters, may_start_early(job), stream, attributes);
   check(cudaLaunchKernelEx(&config, drill ? drill_kernel(variant) : plain_kernel(variant), p),
         "launching the fused matmul");
 }

@@ -17,8 +17,9 @@ class FusedMatmul {
   [[nodiscard]] bool pays(const Operands& operands) const;
 
   /// Computes the output and, if there is a workspace, fills it for the judge. The job is a whole
-  /// call and not a panel, so its origin is zero.
-  void launch(const Job& job, const Workspace& workspace, Stream stream) const;
+  /// call and not a panel, so its origin is zero. Sets the workspace's stamp if the judge may start
+  /// early.
+  void launch(const Job& job, Workspace& workspace, Stream stream) const;
 
  private:
   int clusters_ = 0;

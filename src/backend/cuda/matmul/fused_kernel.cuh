@@ -15,6 +15,10 @@
 
 namespace aegis::gpu::fused {
 
+/// Per thread. Together they are the 168 for each with which the CTA starts.
+inline constexpr int kMultiplierRegisters = 200;
+inline constexpr int kHelperRegisters = 104;
+
 /// Reads global memory only in a CUDA graph, where the kernel does not start early.
 __device__ __forceinline__ void set_up(const Params& p, Shared& shared) {
   if (threadIdx.x == 0) {
@@ -22,10 +26,13 @@ __device__ __forceinline__ void set_up(const Params& p, Shared& shared) {
       shared.loaded[stage].init(1);
       shared.used[stage].init(kClusterCtas * (kMultiplierWarps + 1));
     }
-    shared.vacant.init(kTileBlocks);
-    shared.staged.init(kMultiplierWarps);
-    for (hopper::Barrier& barrier : shared.written) barrier.init(1);
-    for (hopper::Barrier& barrier : shared.read) barrier.init(kQuarters);
+    for (int block = 0; block < kTileBlocks; ++block) {
+      shared.vacant[block].init(1);
+      shared.staged[block].init(kMultiplierWarps);
+      shared.written[block].init(1);
+      shared.read[block].init(kQuarters);
+    }
+    shared.ahead.init(kMultiplierWarps / 2);
     hopper::fence_for_copies();
     shared.takes_sums = p.workspace.wanted();
   }
@@ -49,17 +56,20 @@ __global__ __launch_bounds__(kCtaThreads, 1) void kernel(const __grid_constant__
   hopper::sync_cluster();
   await_previous_kernel();
   admit_next_kernel();
-  if (blockIdx.x == 0 && threadIdx.x == 0 && p.workspace.present()) *p.workspace.counters = {};
 
   if (warp >= 4) {
+    hopper::raise_registers<kMultiplierRegisters>();
     multiply<kType, kAMnMajor, kBMnMajor, kDrill>(p, shared, warp - 4, lane);
     read_last_tile_back<kType>(p, shared, warp - 4, lane);
-  } else if (warp >= 2) {
-    store_blocks<kType, kDrill>(p, shared, warp - 2, lane);
-  } else if (warp == 1) {
-    sum_operands<kType, kAMnMajor, kBMnMajor>(p, shared, lane);
   } else {
-    load_operands<kType, kAMnMajor, kBMnMajor>(p, shared, lane);
+    hopper::lower_registers<kHelperRegisters>();
+    if (warp >= 2) {
+      store_blocks<kType, kDrill>(p, shared, warp - 2, lane);
+    } else if (warp == 1) {
+      sum_operands<kType, kAMnMajor, kBMnMajor>(p, shared, lane);
+    } else if (hopper::elected()) {
+      load_operands<kAMnMajor, kBMnMajor>(p, shared);
+    }
   }
   // A CTA's shared memory must outlive its partner's last arrival at its barriers.
   hopper::sync_cluster();

@@ -65,10 +65,18 @@ struct Schedule {
   /// form a rough square, whose operands are shared through L2.
   static constexpr int kGroup = 8;
 
+  /// The operand sums are shared among at least this many columns of tiles, where there are so
+  /// many.
+  static constexpr int kLeastSummingCols = 4;
+
   int batches;
   int tile_rows;
   int tile_cols;
   int steps;
+  /// Only tiles in so many leading rows sum B, and only those in so many leading columns sum A.
+  int summing_rows = tile_rows;
+  int summing_cols = tile_cols;
+  int summing_turns = turns();  ///< No later turn sums anything.
 
   [[nodiscard]] AEGIS_HD int pair_rows() const { return (tile_rows + 1) / kClusterCtas; }
   [[nodiscard]] AEGIS_HD int turns() const { return batches * pair_rows() * tile_cols; }
@@ -81,13 +89,26 @@ struct Schedule {
     return {turn / per_batch, (top + within % height) * kClusterCtas + rank, within / height};
   }
 
-  /// All tiles of a row load the same slabs of A, so they sum them in turn. Likewise for B, where
-  /// the two slabs of a step go to different tiles.
-  [[nodiscard]] AEGIS_HD bool sums_a(Tile tile, int step) const {
-    return tile.row < tile_rows && step % tile_cols == tile.col;
+  /// Takes the operand sums before the last round of turns, if the earlier ones load every slab.
+  /// The judge can then multiply them on the SMs for which that round has no tile.
+  AEGIS_HD void sum_early(int clusters) {
+    const int last_round = (turns() - 1) % clusters + 1;
+    const int top = (pair_rows() - 1) / kGroup * kGroup;
+    const int cols = tile_cols - static_cast<int>(ceil_div(last_round, pair_rows() - top));
+    if (top == 0 || cols < kLeastSummingCols) return;
+    summing_rows = kClusterCtas * top;
+    summing_cols = cols;
+    summing_turns = turns() - last_round;
   }
-  [[nodiscard]] AEGIS_HD bool sums_b(Tile tile, int step, int block) const {
-    return (kTileBlocks * step + block) % tile_rows == tile.row;
+
+  /// The tiles of a row load the same slabs of A, so they sum them in turn. A tile takes that of
+  /// this step, and of every `summing_cols`th after it.
+  [[nodiscard]] AEGIS_HD int first_a_sum(Tile tile) const {
+    return tile.row < tile_rows && tile.col < summing_cols ? tile.col : steps;
+  }
+  /// Likewise for B, whose slabs are numbered two to a step, and `summing_rows`.
+  [[nodiscard]] AEGIS_HD int first_b_sum(Tile tile) const {
+    return tile.row < summing_rows ? tile.row : kTileBlocks * steps;
   }
 };
 

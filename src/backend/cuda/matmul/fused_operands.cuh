@@ -24,45 +24,22 @@ __device__ __forceinline__ void load_slab(const MappedView& view, std::byte* sla
 
 /// For one thread.
 template <bool kAMnMajor, bool kBMnMajor>
-__device__ __forceinline__ void load_steps(const Params& p, Shared& shared, Tile tile,
-                                           Cursor cursor) {
+__device__ __forceinline__ void load_operands(const Params& p, Shared& shared) {
   const int rank = hopper::rank_in_cluster();
-#pragma unroll 1
-  for (int step = 0; step < p.schedule.steps; ++step, cursor.advance()) {
-    Step& stage = shared.stages[cursor.stage()].step;
-    hopper::Barrier& loaded = shared.loaded[cursor.stage()];
-    shared.used[cursor.stage()].wait(cursor.parity() ^ 1);
-    loaded.arrive_expecting(sizeof(Step));
-    load_slab<kAMnMajor, false>(p.a, stage.a, loaded, tile.batch, tile.row * kBlock, step * kStep);
-    load_slab<kBMnMajor, true>(p.b, stage.b[rank], loaded, tile.batch,
-                               tile.col * kTileCols + rank * kBlock, step * kStep);
-  }
-}
-
-/// For one warp. After a tile's steps, it hands the next stage to the multipliers, for the output.
-template <DType kType, bool kAMnMajor, bool kBMnMajor>
-__device__ __forceinline__ void load_operands(const Params& p, Shared& shared, int lane) {
   Cursor cursor;
   for (int turn = first_turn(); turn < p.schedule.turns(); turn += turn_stride()) {
-    const Tile tile = p.schedule.tile(turn, hopper::rank_in_cluster());
-    Run<kType> bias{};
-    if (p.addend_kind == Addend::kRow) {
-      const Position at{tile.batch, 0, tile.col * kTileCols + lane * kRun};
-      bias = Strip<kType>(p.addend_view, at, 1, 1).load(0);
+    const Tile tile = p.schedule.tile(turn, rank);
+#pragma unroll 1
+    for (int step = 0; step < p.schedule.steps; ++step, cursor.advance()) {
+      Step& stage = shared.stages[cursor.stage()];
+      hopper::Barrier& loaded = shared.loaded[cursor.stage()];
+      shared.used[cursor.stage()].wait(cursor.parity() ^ 1);
+      loaded.arrive_expecting(sizeof(Step));
+      load_slab<kAMnMajor, false>(p.a, stage.a, loaded, tile.batch, tile.row * kBlock,
+                                  step * kStep);
+      load_slab<kBMnMajor, true>(p.b, stage.b[rank], loaded, tile.batch,
+                                 tile.col * kTileCols + rank * kBlock, step * kStep);
     }
-    if (lane == 0) load_steps<kAMnMajor, kBMnMajor>(p, shared, tile, cursor);
-    cursor.advance(p.schedule.steps);
-    __syncwarp();
-
-    Handover& handover = shared.stages[cursor.stage()].handover;
-    shared.used[cursor.stage()].wait(cursor.parity() ^ 1);
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) handover.bias[lane * kRun + i] = bias[i];
-    hopper::fence_for_copies();
-    __syncwarp();
-    if (lane == 0)
-      offer_staging(p, handover.second_block, block_start(tile, 1), shared.loaded[cursor.stage()]);
-    cursor.advance();
   }
 }
 
@@ -129,31 +106,42 @@ __device__ __forceinline__ void sum_slab(const std::byte* slab, const float* wei
 template <DType kType, bool kAMnMajor, bool kBMnMajor>
 __device__ __forceinline__ void sum_operands(const Params& p, Shared& shared, int lane) {
   const Workspace& workspace = p.workspace;
+  const Schedule& schedule = p.schedule;
+  if (blockIdx.x == 0 && lane == 0 && workspace.present()) *workspace.counters = {};
   Cursor cursor;
-  for (int turn = first_turn(); turn < p.schedule.turns(); turn += turn_stride()) {
-    const Tile tile = p.schedule.tile(turn, hopper::rank_in_cluster());
+  for (int turn = first_turn(); turn < schedule.turns(); turn += turn_stride()) {
+    const Tile tile = schedule.tile(turn, hopper::rank_in_cluster());
+    int next_a = shared.takes_sums ? schedule.first_a_sum(tile) : schedule.steps;
+    int next_b = shared.takes_sums ? schedule.first_b_sum(tile) : kTileBlocks * schedule.steps;
 #pragma unroll 1
-    for (int step = 0; step <= p.schedule.steps; ++step, cursor.advance()) {
-      const Step& stage = shared.stages[cursor.stage()].step;
+    for (int step = 0; step < schedule.steps; ++step, cursor.advance()) {
+      const Step& stage = shared.stages[cursor.stage()];
       const int k = step * kStep;
       shared.loaded[cursor.stage()].wait(cursor.parity());
-      if (shared.takes_sums && step < p.schedule.steps) {
-        if (p.schedule.sums_a(tile, step)) {
-          sum_slab<kType, kAMnMajor>(stage.a, shared.scaled_row_weights,
-                                     workspace.a_band(tile.batch, tile.row) + k,
-                                     workspace.depth - k, lane);
-        }
+      if (step == next_a) {
+        sum_slab<kType, kAMnMajor>(stage.a, shared.scaled_row_weights,
+                                   workspace.a_band(tile.batch, tile.row) + k, workspace.depth - k,
+                                   lane);
+        next_a += schedule.summing_cols;
+      }
 #pragma unroll 1
-        for (int block = 0; block < kTileBlocks; ++block) {
-          const int band = tile.col * kTileBlocks + block;
-          if (band >= workspace.block_cols || !p.schedule.sums_b(tile, step, block)) continue;
-          sum_slab<kType, kBMnMajor>(stage.b[block], shared.scaled_col_weights,
-                                     workspace.b_band(tile.batch, band) + k, workspace.depth - k,
-                                     lane);
-        }
+      for (; next_b < kTileBlocks * (step + 1); next_b += schedule.summing_rows) {
+        const int block = next_b % kTileBlocks;
+        const int band = tile.col * kTileBlocks + block;
+        if (band >= workspace.block_cols) continue;
+        sum_slab<kType, kBMnMajor>(stage.b[block], shared.scaled_col_weights,
+                                   workspace.b_band(tile.batch, band) + k, workspace.depth - k,
+                                   lane);
       }
       __syncwarp();
       release_stage(shared, cursor.stage(), lane);
+    }
+    const int left = schedule.summing_turns - turn;
+    if (workspace.stamp != 0 && left > 0 && left <= turn_stride()) {
+      __threadfence();
+      __syncwarp();
+      if (lane == 0)
+        static_cast<volatile uint64_t*>(workspace.stamps)[blockIdx.x] = workspace.stamp;
     }
   }
 }

@@ -7,7 +7,7 @@
 
 namespace aegis::gpu::fused {
 
-/// A lane's strip of the output: eight columns of 16 rows, with zeros past the edges.
+/// A lane's strip of an aligned matrix: eight columns of 16 rows, with zeros past the edges.
 template <DType kType>
 class StoredStrip {
  public:
@@ -36,19 +36,29 @@ class StoredStrip {
   int lines_;
 };
 
-/// For one warp. Whichever warp it is, the bits are the same.
-template <DType kType>
-__device__ __forceinline__ void read_quarter_back(const Params& p, Shared& shared, Position start,
-                                                  int block, int quarter, int lane) {
+/// For one warp, which loads `kAhead` lines at a time. That and the warp change no bit.
+template <DType kType, int kAhead>
+__device__ __forceinline__ Share read_quarter(const Matrices& view, const Shared& shared,
+                                              Position start, int quarter, int lane) {
   constexpr int kLines = StoredStrip<kType>::kLines;
   const int row = (2 * quarter + lane / 16) * kLines;
   const int col = lane % 16 * kRun;
   uint32_t print = 0;
-  const Sum sum = warp_sum(printed_sum<kType, kLines, kLines>(
-      StoredStrip<kType>(p.out_view, {start.batch, start.row + row, start.col + col}),
+  const Sum sum = warp_sum(printed_sum<kType, kLines, kAhead>(
+      StoredStrip<kType>(view, {start.batch, start.row + row, start.col + col}),
       {shared.row_weights + row, 1, shared.col_weights + col}, print));
-  print = warp_sum(print);
-  if (lane == 0) shared.quarters[block][quarter] = {sum.value, sum.energy, print};
+  return {sum.value, sum.energy, warp_sum(print)};
+}
+
+/// For one warp. The view is the output or the addend.
+template <DType kType>
+__device__ __forceinline__ Share read_block(const Matrices& view, const Shared& shared,
+                                            Position start, int lane) {
+  Share total = {};
+#pragma unroll 1
+  for (int quarter = 0; quarter < kQuarters; ++quarter)
+    total += read_quarter<kType, lines_ahead(kType)>(view, shared, start, quarter, lane);
+  return total;
 }
 
 /// For each multiplying warp. Nothing hides the last tile's time, so all eight share it.
@@ -60,33 +70,30 @@ __device__ __forceinline__ void read_last_tile_back(const Params& p, Shared& sha
       block_start(p.schedule.tile(last_turn(p), hopper::rank_in_cluster()), block);
   if (!shared.takes_sums || !inside(p, start)) return;
   shared.written[block].wait(0);
-  read_quarter_back<kType>(p, shared, start, block, warp % kQuarters, lane);
-  if (lane == 0) shared.read[block].arrive();
+  const int quarter = warp % kQuarters;
+  const Share share =
+      read_quarter<kType, StoredStrip<kType>::kLines>(p.out_view, shared, start, quarter, lane);
+  if (lane != 0) return;
+  Shares& shares = shared.shares[block];
+  shares.values[quarter] = share.value;
+  shares.energies[quarter] = share.energy;
+  shares.prints[quarter] = share.print;
+  shared.read[block].arrive();
 }
 
-/// For the block's storing warp. Returns its sum, and takes its fingerprint from `print`. Only the
-/// first lane gets either.
+/// For the block's storing warp. For the last tile it must have taken the multipliers' shares.
 template <DType kType>
-__device__ __forceinline__ Sum read_block_back(const Params& p, Shared& shared, Position start,
-                                               int block, bool is_last, int lane, uint32_t& print) {
+__device__ __forceinline__ Share read_block_back(const Params& p, Shared& shared, Position start,
+                                                 int block, bool is_last, int lane) {
   if (lane == 0) hopper::wait_for_writes();
   __syncwarp();
-  if (is_last) {
-    if (lane == 0) shared.written[block].arrive();
-    shared.read[block].wait(0);
-  } else {
-#pragma unroll 1
-    for (int quarter = 0; quarter < kQuarters; ++quarter)
-      read_quarter_back<kType>(p, shared, start, block, quarter, lane);
-  }
-  Sum sum;
-  if (lane != 0) return sum;
-  for (const ReadBack& quarter : shared.quarters[block]) {
-    sum.value += quarter.value;
-    sum.energy += quarter.energy;
-    print -= quarter.print;
-  }
-  return sum;
+  if (!is_last) return read_block<kType>(p.out_view, shared, start, lane);
+  if (lane == 0) shared.written[block].arrive();
+  shared.read[block].wait(0);
+  Share total = {};
+#pragma unroll
+  for (int quarter = 0; quarter < kQuarters; ++quarter) total += shared.shares[block][quarter];
+  return total;
 }
 
 }  // namespace aegis::gpu::fused

@@ -1,75 +1,71 @@
 // The fused kernel's shared memory, and the barriers by which its warps hand it over.
 #pragma once
 
-#include "backend/cuda/hopper.cuh"
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/matmul/fused_params.h"
+#include "backend/cuda/scores/instructions.cuh"
 
 namespace aegis::gpu::fused {
 
-/// Four stages leave room to stage one block of the output. So after its last step a tile takes one
-/// more stage, for the other block, while the three others already hold the next tile's operands.
+/// Four stages leave room to stage one block of the output. The other waits in registers.
 inline constexpr int kStages = 4;
 inline constexpr int kMultiplierWarps = kMultipliers / kWarp;
 /// A block is read back in this many bands of rows.
 inline constexpr int kQuarters = kMultiplierWarps / kTileBlocks;
-
-/// The addend, if that is a matrix, and then the rounded output in its place.
-using Staging = std::byte[2 * kSlabBytes];
 
 struct Step {
   std::byte a[kSlabBytes];
   std::byte b[kTileBlocks][kSlabBytes];
 };
 
-/// What the multipliers leave for the storers.
-struct Handover {
-  Staging second_block;
-  /// A multiplier's sums over its accumulators, with column weights alone: x and y for its upper
-  /// row, z and w for its lower. They are to be multiplied by its warp's scale.
-  float4 partials[kTileBlocks][kMultipliers];
-  float partial_scales[kTileBlocks][kMultiplierWarps];
-  /// The sums of the words that it rounded, in its upper and its lower row.
-  alignas(16) uint2 words[kMultipliers][kTileBlocks];
-  /// The addend, if that is a row.
-  alignas(16) float bias[kTileCols];
-};
-
-union Stage {
-  Step step;
-  Handover handover;
-};
-static_assert(sizeof(Stage) == sizeof(Step));
-
-/// Of a quarter of a block, as it lies in memory.
-struct ReadBack {
+/// The sum and the fingerprint of a part of a block.
+struct Share {
   double value;
   double energy;
   uint32_t print;
+
+  __device__ __forceinline__ void operator+=(const Share& other) {
+    value += other.value;
+    energy += other.energy;
+    print += other.print;
+  }
+};
+
+/// One for each multiplying warp, without padding.
+struct Shares {
+  double values[kMultiplierWarps];
+  double energies[kMultiplierWarps];
+  uint32_t prints[kMultiplierWarps];
+
+  __device__ __forceinline__ Share operator[](int i) const {
+    return {values[i], energies[i], prints[i]};
+  }
 };
 
 struct Shared {
-  Stage stages[kStages];
-  Staging first_block;
+  Step stages[kStages];
+  /// In turn: the first block's addend, if that is a matrix; the first block; the second block.
+  std::byte staging[2 * kSlabBytes];
 
   alignas(16) float row_weights[kBlock];
   float col_weights[kBlock];
   float scaled_row_weights[kBlock];  ///< By `kHeadroom`.
   float scaled_col_weights[kBlock];
-  ReadBack quarters[kTileBlocks][kQuarters];
+  /// The addend, if that is a row.
+  uint32_t bias[kTileCols / 2];
+  /// Of each multiplying warp's accumulators, and of the words that it rounded them to. At the very
+  /// end, of each quarter of a block as it lies in memory.
+  Shares shares[kTileBlocks];
   bool takes_sums;
 
-  hopper::Barrier loaded[kStages];  ///< From the loaders of both CTAs, to the stage's readers.
-  hopper::Barrier used[kStages];    ///< From the readers of both CTAs, to the loader.
-  hopper::Barrier vacant;           ///< From the storers, to the multipliers: staging is theirs.
-  hopper::Barrier staged;           ///< And back.
+  hopper::Barrier loaded[kStages];      ///< From the loaders of both CTAs, to the stage's readers.
+  hopper::Barrier used[kStages];        ///< From the readers of both CTAs, to the loader.
+  hopper::Barrier vacant[kTileBlocks];  ///< To the multipliers: the block may be staged.
+  hopper::Barrier staged[kTileBlocks];  ///< From them, to the storers.
+  hopper::Barrier ahead;                ///< From the first multiplying warpgroup, to the second.
   /// Only for the last tile, which the multipliers read back, having nothing else to do.
   hopper::Barrier written[kTileBlocks];
   hopper::Barrier read[kTileBlocks];
-
-  __device__ __forceinline__ std::byte* staging(int stage, int block) {
-    return block == 0 ? first_block : stages[stage].handover.second_block;
-  }
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
@@ -78,14 +74,16 @@ struct Cursor {
   uint32_t count = 0;
 
   [[nodiscard]] __device__ __forceinline__ int stage() const { return count % kStages; }
+  [[nodiscard]] __device__ __forceinline__ int previous_stage() const {
+    return (count - 1) % kStages;
+  }
   [[nodiscard]] __device__ __forceinline__ uint32_t parity() const { return count / kStages % 2; }
-  __device__ __forceinline__ void advance(int stages = 1) { count += stages; }
+  __device__ __forceinline__ void advance() { ++count; }
 };
 
-/// For a whole warp that has finished with a stage, on behalf of `warps`. Both CTAs' loaders write
-/// to it.
-__device__ __forceinline__ void release_stage(Shared& shared, int stage, int lane, int warps = 1) {
-  if (lane < kClusterCtas * warps) shared.used[stage].arrive_at(lane % kClusterCtas);
+/// For a whole warp that has finished with a stage. Both CTAs' loaders write to it.
+__device__ __forceinline__ void release_stage(Shared& shared, int stage, int lane) {
+  if (lane < kClusterCtas) shared.used[stage].arrive_at(lane);
 }
 
 __device__ __forceinline__ int first_turn() { return blockIdx.x / kClusterCtas; }
@@ -104,17 +102,6 @@ __device__ __forceinline__ bool inside(const Params& p, Position at) {
 
 __device__ __forceinline__ bool same_block(Position a, Position b) {
   return a.batch == b.batch && a.row / kBlock == b.row / kBlock && a.col / kBlock == b.col / kBlock;
-}
-
-/// For one thread. Arrives at `ready`, whose phase ends once `staging` holds the block's addend.
-__device__ __forceinline__ void offer_staging(const Params& p, std::byte* staging, Position start,
-                                              hopper::Barrier& ready) {
-  if (p.addend_kind != Addend::kMatrix) return ready.arrive();
-  ready.arrive_expecting(sizeof(Staging));
-  for (int slab = 0; slab < 2; ++slab) {
-    hopper::load_box(p.addend.map, staging + slab * kSlabBytes, ready, start.col + slab * kLine,
-                     start.row, start.batch * p.addend.batch_step);
-  }
 }
 
 __device__ __forceinline__ const Fault& fault_of(const Params& p) {

@@ -6,61 +6,82 @@
 
 namespace aegis::gpu::fused {
 
-/// Each lane takes eight columns of the upper or the lower 64 rows.
+/// The rows are all alike, so the sum is the product of one over rows and one over columns.
+template <DType kType>
+__device__ __forceinline__ Sum bias_sum(const Params& p, const Shared& shared, Position start,
+                                        int lane) {
+  const Matrices& bias = p.addend_view;
+  const auto* row = static_cast<const uint16_t*>(bias.data) + start.batch * bias.batch_stride;
+  Sum rows;
+  Sum cols;
+#pragma unroll
+  for (int first = 0; first < kBlock; first += kWarp) {
+    const int i = first + lane;
+    const double weight = start.row + i < bias.rows ? shared.row_weights[i] : 0;
+    const uint32_t bits = start.col + i < bias.cols ? row[(start.col + i) * bias.col_stride] : 0;
+    const double term = double{shared.col_weights[i]} * unpack<kType>(bits, 0);
+    rows = {rows.value + weight, fma(weight, weight, rows.energy)};
+    cols = {cols.value + term, fma(term, term, cols.energy)};
+  }
+  rows = warp_sum(rows);
+  cols = warp_sum(cols);
+  return {rows.value * cols.value, rows.energy * cols.energy};
+}
+
 template <DType kType>
 __device__ __forceinline__ Sum addend_sum(const Params& p, const Shared& shared, Position start,
                                           int lane) {
-  constexpr int kLines = kBlock / 2;
-  const int row = lane / 16 * kLines;
-  const int col = lane % 16 * kRun;
-  const Strip<kType> strip(p.addend_view, {start.batch, start.row + row, start.col + col}, 1,
-                           kLines);
-  return warp_sum(
-      strip_sum<kType, kLines>(strip, {shared.row_weights + row, 1, shared.col_weights + col}));
+  if (p.addend_kind == Addend::kNone) return {};
+  if (p.addend_kind == Addend::kRow) return bias_sum<kType>(p, shared, start, lane);
+  const Share share = read_block<kType>(p.addend_view, shared, start, lane);
+  return {share.value, share.energy};
 }
 
-/// The fingerprint of what the multipliers rounded, less the part that lies past the output's
-/// edges.
+/// The fingerprint of the part of the staged block that lies past the output's edges.
 template <DType kType>
-__device__ __forceinline__ uint32_t rounded_print(const Params& p, Shared& shared, int stage,
-                                                  int block, Position start, int lane) {
+__device__ __forceinline__ uint32_t unstored_print(const Params& p, const Shared& shared,
+                                                   Position start, int lane) {
+  if (inside(p, {start.batch, start.row + kBlock - 1, start.col + kBlock - 1})) return 0;
+  const int col = lane % 16 * kRun;
   uint32_t print = 0;
-#pragma unroll
-  for (int thread = lane; thread < kMultipliers; thread += kWarp) {
-    const uint2 words = shared.stages[stage].handover.words[thread][block];
-    print += print_of(words.x, shared.row_weights[accumulator_row(thread, 0)]) +
-             print_of(words.y, shared.row_weights[accumulator_row(thread, 2)]);
-  }
-  if (!inside(p, {start.batch, start.row + kBlock - 1, start.col + kBlock - 1})) {
-    const int col = lane % 16 * kRun;
 #pragma unroll 4
-    for (int row = lane / 16; row < kBlock; row += 2) {
-      const auto run = Run<kType>::load(shared.staging(stage, block) + staged_offset(row, col));
-      const bool stored = inside(p, {start.batch, start.row + row, start.col + col});
-      print -= stored ? 0 : print_of(run, shared.row_weights[row]);
-    }
+  for (int row = lane / 16; row < kBlock; row += 2) {
+    const auto run = Run<kType>::load(shared.staging + staged_offset(row, col));
+    const bool stored = inside(p, {start.batch, start.row + row, start.col + col});
+    print += stored ? 0 : print_of(run, shared.row_weights[row]);
   }
   return warp_sum(print);
 }
 
-__device__ __forceinline__ Sum accumulator_sum(const Shared& shared, const Handover& handover,
-                                               int block, int lane) {
-  Sum sum;
-#pragma unroll 2
-  for (int thread = lane; thread < kMultipliers; thread += kWarp) {
-    const float4 partials = handover.partials[block][thread];
-    const float scale = handover.partial_scales[block][thread / kWarp];
-    const double upper = scale * shared.row_weights[accumulator_row(thread, 0)];
-    const double lower = scale * shared.row_weights[accumulator_row(thread, 2)];
-    const double terms[] = {upper * partials.x, upper * partials.y, lower * partials.z,
-                            lower * partials.w};
+/// Once the tile is finished.
+__device__ __forceinline__ Share multipliers_total(Shared& shared, int block, uint32_t parity) {
+  shared.staged[kTileBlocks - 1].wait(parity);
+  Share total = {};
 #pragma unroll
-    for (const double term : terms) {
-      sum.value += term;
-      sum.energy = fma(term, term, sum.energy);
-    }
+  for (int warp = 0; warp < kMultiplierWarps; ++warp) total += shared.shares[block][warp];
+  __syncwarp();
+  return total;
+}
+
+/// For one warp. Hands the staging area to the turn's first block, with the addend in place.
+template <DType kType>
+__device__ __forceinline__ void open_tile(const Params& p, Shared& shared, int turn, int lane) {
+  if (turn >= p.schedule.turns()) return;
+  const Position start = block_start(p.schedule.tile(turn, hopper::rank_in_cluster()), 0);
+  if (p.addend_kind == Addend::kRow) {
+    Strip<kType>(p.addend_view, {start.batch, 0, start.col + lane * kRun}, 1, 1)
+        .load(0)
+        .store(shared.bias + lane * kRun / 2);
   }
-  return warp_sum(sum);
+  __syncwarp();
+  if (lane != 0) return;
+  hopper::Barrier& vacant = shared.vacant[0];
+  if (p.addend_kind != Addend::kMatrix) return vacant.arrive();
+  vacant.arrive_expecting(sizeof(shared.staging));
+  for (int slab = 0; slab < 2; ++slab) {
+    hopper::load_box(p.addend.map, shared.staging + slab * kSlabBytes, vacant,
+                     start.col + slab * kLine, start.row, start.batch * p.addend.batch_step);
+  }
 }
 
 template <DType kType>
@@ -84,51 +105,53 @@ __device__ __forceinline__ void drill_staged(const Params& p, std::byte* staged,
 /// For one warp.
 template <DType kType, bool kDrill>
 __device__ __forceinline__ void store_blocks(const Params& p, Shared& shared, int block, int lane) {
-  Cursor cursor;
+  if (block == 1) open_tile<kType>(p, shared, first_turn(), lane);
   uint32_t parity = 0;
   for (int turn = first_turn(); turn < p.schedule.turns(); turn += turn_stride(), parity ^= 1) {
     const Tile tile = p.schedule.tile(turn, hopper::rank_in_cluster());
     const Position start = block_start(tile, block);
     const bool summed = shared.takes_sums && inside(p, start);
-    cursor.advance(p.schedule.steps);
-    const int stage = cursor.stage();
-    cursor.advance();
-    std::byte* staged = shared.staging(stage, block);
-    // The loader offers the second block's staging.
-    if (lane == 0)
-      block == 0 ? offer_staging(p, staged, start, shared.vacant) : shared.vacant.arrive();
+    const auto record = [&]() -> BlockRecord& {
+      return p.workspace
+          .records[p.workspace.index_of(tile.batch, tile.row, tile.col * kTileBlocks + block)];
+    };
+    if (summed) {
+      const Sum sum = addend_sum<kType>(p, shared, start, lane);
+      if (lane == 0) record().sums.addend = sum;
+    }
     __syncwarp();
 
-    BlockSums sums;
-    if (summed && p.addend_kind != Addend::kNone)
-      sums.addend = addend_sum<kType>(p, shared, start, lane);
-    shared.staged.wait(parity);
-    if constexpr (kDrill) drill_staged<kType>(p, staged, start, lane);
+    shared.staged[block].wait(parity);
+    if constexpr (kDrill) drill_staged<kType>(p, shared.staging, start, lane);
     if (lane == 0) {
       for (int slab = 0; slab < 2; ++slab) {
         const Position at{start.batch, start.row, start.col + slab * kLine};
         if (!inside(p, at)) continue;
-        hopper::store_box(p.out.map, staged + slab * kSlabBytes, at.col, at.row, at.batch);
+        hopper::store_box(p.out.map, shared.staging + slab * kSlabBytes, at.col, at.row, at.batch);
       }
     }
     __syncwarp();
-    uint32_t print = 0;
-    if (summed) {
-      sums.accumulator = accumulator_sum(shared, shared.stages[stage].handover, block, lane);
-      print = rounded_print<kType>(p, shared, stage, block, start, lane);
-    }
+    const uint32_t unstored = summed ? unstored_print<kType>(p, shared, start, lane) : 0;
     hopper::fence_for_copies();
     if (lane == 0) hopper::wait_for_stores();
     __syncwarp();
-    // The multipliers leave the release of this stage to the two storers.
-    release_stage(shared, stage, lane, kMultiplierWarps / kTileBlocks);
+    if (block == 0 && lane == 0) shared.vacant[1].arrive();
+    // The first block is read back while the tile is still unfinished, unless it is the last tile.
+    const bool is_last = turn == last_turn(p);
+    const bool reads_first = block == 0 && !is_last;
+    Share computed = {};
+    if (!reads_first) computed = multipliers_total(shared, block, parity);
+    if (block == 1) open_tile<kType>(p, shared, turn + turn_stride(), lane);
+    __syncwarp();
     if (!summed) continue;
 
-    sums.stored =
-        read_block_back<kType>(p, shared, start, block, turn == last_turn(p), lane, print);
+    const Share stored = read_block_back<kType>(p, shared, start, block, is_last, lane);
+    if (reads_first) computed = multipliers_total(shared, block, parity);
     if (lane == 0) {
-      p.workspace.record(tile.batch, tile.row, tile.col * kTileBlocks + block) = {
-          sums, 0, hopper::sm_id(), print != 0, 0};
+      record().sums.accumulator = {computed.value, computed.energy};
+      record().sums.stored = {stored.value, stored.energy};
+      record().sm = hopper::sm_id();
+      record().store_differs = stored.print != computed.print - unstored;
     }
   }
 }

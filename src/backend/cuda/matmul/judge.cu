@@ -1,6 +1,7 @@
-// A CTA takes the dot products of a patch of 8 x 8 blocks over one chunk of K. Its warps share the
-// bands through L1, which leaves an eighth of the traffic from L2, and the chunks fill the chip
-// even with few patches. A patch's last CTA scores it, and the job's last CTA reports.
+// An item of work is the dot products of a patch of 8 x 8 blocks over one chunk of K. A CTA's warps
+// share the bands through L1, which leaves an eighth of the traffic from L2. CTAs claim items as
+// they go, so those that start beside the fused kernel's last tiles may take them all. Then the
+// first few CTAs score the blocks, and the last of those to finish reports.
 #include "backend/cuda/matmul/judge.h"
 
 #include <new>
@@ -14,10 +15,18 @@ namespace {
 /// A team of two warps takes a quarter of the patch.
 constexpr int kQuarterSide = 4;
 constexpr int kQuarterBlocks = kQuarterSide * kQuarterSide;
-constexpr int kPatchSide = 2 * kQuarterSide;
+constexpr int kPatchSide = Workspace::kPatchSide;
+static_assert(kPatchSide == 2 * kQuarterSide);
 constexpr int kTeam = kThreads / 4;
 static_assert(2 * kQuarterBlocks == kWarp, "a lane ends up with one value or one energy");
 static_assert(kTeam == 2 * kWarp);
+static_assert(Workspace::kMostStamps <= kThreads);
+
+/// About as many as a large GPU runs at once.
+constexpr int64_t kMostJudgeCtas = 264;
+/// These wait for the items of others, but only for those that a running CTA has claimed.
+constexpr int64_t kMostScoringCtas = 64;
+constexpr unsigned kPollNanoseconds = 100;
 
 struct JudgeParams {
   Ticket ticket;
@@ -29,7 +38,9 @@ struct JudgeParams {
   uint32_t patch_rows;
   uint32_t patch_cols;
   uint32_t first_patch;
-  uint32_t end_patch;
+  uint32_t chunks;
+  uint32_t items;
+  uint32_t scoring_ctas;
   Position inspected;  ///< In the panel.
   Inspection* inspection;
   ResidualPeak* peak;
@@ -45,22 +56,22 @@ struct Report {
 
 struct JudgeShared {
   double totals[kThreads / kWarp][kWarp];
-  double scores[kThreads];
-  int64_t blocks[kThreads];
+  uint32_t item;
   alignas(Report) std::byte report[sizeof(Report)];
 };
 
-/// True in the last of `ctas` to get here, which then sees what all the others wrote.
-__device__ __forceinline__ bool finishes_last(uint32_t& finished, int64_t ctas) {
+/// Returns once the word has this value, and then sees what its writer had written.
+template <typename Word>
+__device__ __forceinline__ void await_value(const Word* word, Word value) {
+  while (*static_cast<const volatile Word*>(word) != value) __nanosleep(kPollNanoseconds);
+  __threadfence();
+}
+
+__device__ __forceinline__ void await_operand_sums(const Workspace& workspace) {
+  if (workspace.stamp == 0) return await_previous_kernel();
+  if (static_cast<int>(threadIdx.x) < workspace.stamping_ctas)
+    await_value(workspace.stamps + threadIdx.x, workspace.stamp);
   __syncthreads();
-  if (ctas == 1) return true;
-  bool last = false;
-  if (threadIdx.x == 0) {
-    __threadfence();
-    last = atomicAdd(&finished, 1U) == ctas - 1;
-    __threadfence();
-  }
-  return __syncthreads_or(last) != 0;
 }
 
 /// The first block of a quarter of a patch, counted in blocks.
@@ -75,13 +86,13 @@ __device__ __forceinline__ void multiply_bands(const Workspace& workspace, Posit
                                                uint32_t chunk, JudgeShared& shared) {
   const int rows = least(kQuarterSide, workspace.block_rows - corner.row);
   const int cols = least(kQuarterSide, workspace.block_cols - corner.col);
-  const int64_t k = chunk * Workspace::kChunk;
+  const int64_t k = chunk * workspace.chunk;
   const auto* a_bands =
       reinterpret_cast<const double2*>(workspace.a_band(corner.batch, corner.row) + k);
   const auto* b_bands =
       reinterpret_cast<const double2*>(workspace.b_band(corner.batch, corner.col) + k);
   const int64_t pitch = workspace.depth / 2;
-  const int pairs = rows > 0 && cols > 0 ? least(Workspace::kChunk, workspace.depth - k) / 2 : 0;
+  const int pairs = rows > 0 && cols > 0 ? least(workspace.chunk, workspace.depth - k) / 2 : 0;
 
   double sums[2 * kQuarterBlocks] = {};  // Each block's value, then its energy.
 #pragma unroll 1
@@ -110,76 +121,106 @@ __device__ __forceinline__ void multiply_bands(const Workspace& workspace, Posit
   shared.totals[threadIdx.x / kWarp][lane] = sums[0];
 }
 
-/// The chunks are added in order, so the bits do not depend on which CTA finishes last.
-__device__ __forceinline__ void score_block(const JudgeParams& p, const Sum* chunk_sums,
-                                            BlockRecord& record) {
+__device__ __forceinline__ void take_item(const JudgeParams& p, uint32_t item,
+                                          JudgeShared& shared) {
   const Workspace& workspace = p.workspace;
-  Sum product;
-#pragma unroll 4
-  for (int64_t chunk = 0; chunk < workspace.chunks(); ++chunk) {
-    product.value += chunk_sums[chunk].value;
-    product.energy += chunk_sums[chunk].energy;
-  }
-  record.sums.product = product;
-  Tolerance tolerance = p.ticket.tolerance;
-  if (workspace.draw != nullptr) tolerance.widen(workspace.draw->widening);
-  const double result = score(record.sums, tolerance, record.store_differs);
-  record.score = result;
-  if (result > 1) atomicAdd(&workspace.counters->flagged_blocks, 1U);
-  if (result == kNotJudged) atomicAdd(&workspace.counters->unjudged_blocks, 1ULL);
-}
-
-/// Says whether this chunk completed the patch.
-__device__ __forceinline__ bool take_chunk(const JudgeParams& p, uint32_t patch, uint32_t chunk,
-                                           JudgeShared& shared) {
-  const Workspace& workspace = p.workspace;
+  const uint32_t chunk = item % p.chunks;
   const int team = threadIdx.x / kTeam;
-  const Position corner = corner_of(p, patch, team);
+  const Position corner = corner_of(p, p.first_patch + item / p.chunks, team);
   multiply_bands(workspace, corner, chunk, shared);
   __syncthreads();
 
   const int block = threadIdx.x % kTeam;
   const int64_t row = corner.row + block / kQuarterSide;
   const int64_t col = corner.col + block % kQuarterSide;
-  const bool has_block =
-      block < kQuarterBlocks && row < workspace.block_rows && col < workspace.block_cols;
-  const int64_t index =
-      has_block ? &workspace.record(corner.batch, row, col) - workspace.records : 0;
-  Sum* chunk_sums = workspace.chunk_sums + index * workspace.chunks();
-  if (has_block) {
-    const auto total = [&](int i) {
-      return shared.totals[2 * team][i] + shared.totals[2 * team + 1][i];
-    };
-    chunk_sums[chunk] = {total(2 * block), total(2 * block + 1)};
-  }
-  // Thread 0 does the counting, and has the patch's first block.
-  if (!finishes_last(workspace.records[index].finished_chunks, workspace.chunks())) return false;
-  if (has_block) score_block(p, chunk_sums, workspace.records[index]);
-  return true;
+  if (block >= kQuarterBlocks || row >= workspace.block_rows || col >= workspace.block_cols) return;
+  const auto total = [&](int i) {
+    return shared.totals[2 * team][i] + shared.totals[2 * team + 1][i];
+  };
+  const int64_t index = workspace.index_of(corner.batch, row, col);
+  workspace.chunk_sums[chunk * p.operands.out.blocks() + index] = {total(2 * block),
+                                                                   total(2 * block + 1)};
 }
 
-/// For thread 0, the first of the blocks with the highest score.
-__device__ __forceinline__ int64_t worst_block(const JudgeParams& p, JudgeShared& shared) {
-  double worst = 0;
-  int64_t block = 0;
-  for (int64_t i = threadIdx.x; i < p.operands.out.blocks(); i += kThreads) {
-    if (p.workspace.records[i].score > worst) {
-      worst = p.workspace.records[i].score;
-      block = i;
-    }
+/// Returns once every item is claimed and, in a scoring CTA, finished.
+__device__ __forceinline__ void take_items(const JudgeParams& p, JudgeShared& shared) {
+  JudgeCounters& counters = *p.workspace.counters;
+  uint32_t taken = 0;
+  for (;; ++taken) {
+    if (threadIdx.x == 0) shared.item = atomicAdd(&counters.claimed_items, 1U);
+    __syncthreads();
+    const uint32_t item = shared.item;
+    if (item >= p.items) break;
+    take_item(p, item, shared);
   }
-  shared.scores[threadIdx.x] = worst;
-  shared.blocks[threadIdx.x] = block;
+  if (threadIdx.x == 0 && taken != 0) {
+    __threadfence();
+    atomicAdd(&counters.finished_items, taken);
+  }
+  if (threadIdx.x == 0 && blockIdx.x < p.scoring_ctas)
+    await_value(&counters.finished_items, p.items);
   __syncthreads();
-  if (threadIdx.x != 0) return 0;
-#pragma unroll 1
-  for (int i = 1; i < kThreads; ++i) {
-    if (shared.scores[i] > worst || (shared.scores[i] == worst && shared.blocks[i] < block)) {
-      worst = shared.scores[i];
-      block = shared.blocks[i];
-    }
+}
+
+/// The chunks are added in order, so the bits do not depend on which CTA took which.
+__device__ __forceinline__ Sum product_of(const JudgeParams& p, int64_t block) {
+  Sum product;
+#pragma unroll 8
+  for (uint32_t chunk = 0; chunk < p.chunks; ++chunk) {
+    const Sum part = p.workspace.chunk_sums[chunk * p.operands.out.blocks() + block];
+    product.value += part.value;
+    product.energy += part.energy;
   }
-  return block;
+  return product;
+}
+
+/// Highest for the first of the blocks with the highest score.
+__device__ __forceinline__ unsigned long long rank_of(double score, int64_t block) {
+  const uint32_t bits = bits_as<uint32_t>(static_cast<float>(fmax(score, 0.0)));
+  return uint64_t{bits} << 32 | ~static_cast<uint32_t>(block);
+}
+
+/// Says whether any of this thread's blocks calls for a report.
+__device__ __forceinline__ bool score_blocks(const JudgeParams& p) {
+  const Workspace& workspace = p.workspace;
+  JudgeCounters& counters = *workspace.counters;
+  Tolerance tolerance = p.ticket.tolerance;
+  if (workspace.draw != nullptr) tolerance.widen(workspace.draw->widening);
+  bool notable = p.peak != nullptr;
+  unsigned long long worst = 0;
+  for (int64_t block = thread_in_grid(); block < p.operands.out.blocks();
+       block += p.scoring_ctas * kThreads) {
+    const Sum product = product_of(p, block);
+    await_previous_kernel();
+    BlockRecord record = workspace.records[block];
+    record.sums.product = product;
+    record.score = score(record.sums, tolerance, record.store_differs);
+    workspace.records[block] = record;
+    if (record.score > 1) atomicAdd(&counters.flagged_blocks, 1U);
+    if (record.score == kNotJudged) atomicAdd(&counters.unjudged_blocks, 1ULL);
+    notable |= record.score > 1 || record.score == kNotJudged;
+    const unsigned long long rank = rank_of(record.score, block);
+    worst = rank > worst ? rank : worst;
+  }
+  await_previous_kernel();
+  if (notable) atomicMax(&counters.worst, worst);
+  return notable;
+}
+
+/// True in the last scoring CTA to get here if any had something to say, which it then sees.
+__device__ __forceinline__ bool must_report(const JudgeParams& p, bool notable) {
+  constexpr uint32_t kNotable = 1 << 16;
+  const uint32_t mine = __syncthreads_or(notable) != 0 ? kNotable + 1 : 1;
+  bool must = false;
+  if (threadIdx.x == 0) {
+    if (mine > kNotable) __threadfence();
+    const uint32_t all = atomicAdd(&p.workspace.counters->finished_ctas, mine) + mine;
+    const bool last = all % kNotable == p.scoring_ctas;
+    if (last && p.workspace.draw != nullptr) p.workspace.draw->stop_clock();
+    must = last && all > kNotable;
+    if (must) __threadfence();
+  }
+  return __syncthreads_or(must) != 0;
 }
 
 __device__ __forceinline__ void post_block(const JudgeParams& p, int64_t index,
@@ -224,10 +265,11 @@ __device__ __forceinline__ void post_block(const JudgeParams& p, int64_t index,
 
 __device__ __forceinline__ void inspect(const JudgeParams& p) {
   const Position at = p.inspected;
-  __syncthreads();
   if (threadIdx.x == 0) {
-    const BlockRecord& record = p.workspace.record(at.batch, at.row / kBlock, at.col / kBlock);
+    const int64_t block = p.workspace.index_of(at.batch, at.row / kBlock, at.col / kBlock);
+    const BlockRecord& record = p.workspace.records[block];
     p.inspection->sums = record.sums;
+    p.inspection->sums.product = product_of(p, block);
     p.inspection->sm = record.sm;
   }
   // The fused kernel has written its accumulators itself.
@@ -243,27 +285,20 @@ __device__ __forceinline__ void inspect(const JudgeParams& p) {
 
 __global__ __launch_bounds__(kThreads, 2) void judge_kernel(const __grid_constant__ JudgeParams p) {
   __shared__ JudgeShared shared;
-  await_previous_kernel();
-  Draw* draw = p.workspace.draw;
-  if (!is_drawn(draw)) {
-    if (thread_in_grid() == 0) draw->stop_clock();
+  await_operand_sums(p.workspace);
+  if (!is_drawn(p.workspace.draw)) {
+    if (thread_in_grid() == 0) p.workspace.draw->stop_clock();
     return;
   }
-  const auto chunks = static_cast<uint32_t>(p.workspace.chunks());
-  for (uint32_t item = p.first_patch * chunks + blockIdx.x; item < p.end_patch * chunks;
-       item += gridDim.x) {
-    if (take_chunk(p, item / chunks, item % chunks, shared) && p.inspection != nullptr) inspect(p);
-  }
-  if (p.inspection != nullptr) return;
+  take_items(p, shared);
+  if (blockIdx.x >= p.scoring_ctas) return;
+  if (p.inspection != nullptr) return inspect(p);
+  if (!must_report(p, score_blocks(p))) return;
 
-  JudgeCounters& counters = *p.workspace.counters;
-  if (!finishes_last(counters.finished_ctas, gridDim.x)) return;
-  if (threadIdx.x == 0 && draw != nullptr) draw->stop_clock();
-  if (threadIdx.x == 0 && counters.unjudged_blocks != 0) {
+  const JudgeCounters& counters = *p.workspace.counters;
+  const int64_t worst = ~static_cast<uint32_t>(counters.worst);
+  if (threadIdx.x == 0 && counters.unjudged_blocks != 0)
     p.outbox.count(SensorId::kMatmul, Tally::kNonFinite, counters.unjudged_blocks);
-  }
-  if (counters.flagged_blocks == 0 && p.peak == nullptr) return;
-  const int64_t worst = worst_block(p, shared);
   if (threadIdx.x == 0 && p.peak != nullptr)
     p.peak->raise(p.workspace.records[worst].score, p.ticket.widening);
   if (counters.flagged_blocks != 0) post_block(p, worst, shared);
@@ -286,7 +321,9 @@ void launch_judge(const Job& job, const Workspace& workspace, const Outbox& outb
   p.peak = job.peak;
   p.patch_rows = ceil_div(workspace.block_rows, kPatchSide);
   p.patch_cols = ceil_div(workspace.block_cols, kPatchSide);
-  p.end_patch = job.operands.out.batch * p.patch_rows * p.patch_cols;
+  p.chunks = workspace.chunks();
+  p.items = job.operands.out.batch * p.patch_rows * p.patch_cols * p.chunks;
+  p.scoring_ctas = least(ceil_div(job.operands.out.blocks(), kThreads), kMostScoringCtas);
   if (job.goal == Job::Goal::kInspect) {
     constexpr int kSpan = kPatchSide * kBlock;
     const Position at{job.inspected.batch - job.origin.batch, job.inspected.row - job.origin.row,
@@ -294,11 +331,10 @@ void launch_judge(const Job& job, const Workspace& workspace, const Outbox& outb
     p.inspected = at;
     p.inspection = job.inspection;
     p.first_patch = (at.batch * p.patch_rows + at.row / kSpan) * p.patch_cols + at.col / kSpan;
-    p.end_patch = p.first_patch + 1;
+    p.items = p.chunks;
+    p.scoring_ctas = 1;
   }
-  const int64_t items = (p.end_patch - p.first_patch) * workspace.chunks();
-  const int64_t most = job.draw != nullptr ? kEnoughCapturedCtas : kEnoughCtas;
-  launch_grid(judge_kernel, least(items, most), stream, p, starts_early);
+  launch_grid(judge_kernel, least(p.items, kMostJudgeCtas), stream, p, starts_early);
 }
 
 }  // namespace aegis::gpu

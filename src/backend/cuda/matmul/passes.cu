@@ -202,7 +202,7 @@ __device__ __forceinline__ void pass_block(const PassParams& p, int64_t item, bo
   const Operands& operands = p.operands;
   const Position at = operands.out.block_position(item);
   BlockRecord* record = sums ? &p.workspace.records[item] : nullptr;
-  if (sums && threadIdx.x == 0) *record = {{}, 0, -1, false, 0};
+  if (sums && threadIdx.x == 0) *record = {{}, 0, -1, false};
   const bool wide = operands.accumulator.present();
   if (wide && operands.out.dtype == DType::kBFloat16) {
     pass_wide_block<DType::kBFloat16>(p, at, record, shared);

@@ -36,6 +36,10 @@ using std::fma;
 inline void __syncthreads() { aegis::emulator::any_in_cta(false); }
 inline int __syncthreads_or(int vote) { return aegis::emulator::any_in_cta(vote != 0) ? 1 : 0; }
 inline void __syncwarp() { aegis::emulator::exchange_in_warp(0); }
+/// Only a loop that waits for another CTA sleeps, and here that CTA has finished or never will.
+inline void __nanosleep(unsigned /*nanoseconds*/) {
+  aegis::emulator::wait_until([] { return false; });
+}
 inline void __threadfence() {}
 inline void __threadfence_system() {}
 
@@ -62,6 +66,11 @@ inline uint4 __ldcg(const uint4* address) { return *address; }
 template <typename Word>
 Word atomicAdd(Word* word, Word amount) {
   return std::exchange(*word, *word + amount);
+}
+
+template <typename Word>
+Word atomicMax(Word* word, Word other) {
+  return std::exchange(*word, *word > other ? *word : other);
 }
 
 template <typename Word>
