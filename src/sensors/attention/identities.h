@@ -96,37 +96,54 @@ struct QueryRow {
   uint32_t notes;
 };
 
+/// One instruction on a GPU, whose compiler is told not to fuse on its own.
+template <typename Real>
+AEGIS_HD Real multiply_add(Real a, Real b, Real c) {
+#ifdef __CUDA_ARCH__
+  return fma(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
 /// Adds one channel of one query. That channel's sums are `stride` apart.
 template <typename Real>
 AEGIS_HD void add_query(Real* sums, int stride, const Weights<Real>& weights,
                         const QueryRow<Real>& row, Real q, Real dq, Real o, Real grad_o) {
+  const auto add = [&](int sum, Real a, Real b) {
+    sums[sum * stride] = multiply_add(a, b, sums[sum * stride]);
+  };
   const Real grad_energy = row.gain * grad_o * grad_o;
-  sums[(kResidual + kValues) * stride] -= row.live * grad_o;
+  add(kResidual + kValues, -row.live, grad_o);
   sums[(kEnergy + kValues) * stride] += grad_energy;
-  sums[(kLevel + kValues) * stride] += row.live * grad_o;
-  sums[(kEnergy + kKeys) * stride] += q * q * row.leak;
-  sums[(kLevel + kKeys) * stride] += q * row.level;
-  sums[(kResidual + kQueries) * stride] += q * dq;
-  sums[(kEnergy + kQueries) * stride] += weights.query * q * q * (dq * dq + weights.floor);
-  sums[(kLevel + kQueries) * stride] += q * dq;
-  sums[(kResidual + kOutputs) * stride] -= o * grad_o;
-  sums[(kEnergy + kOutputs) * stride] += grad_energy * (o * o + weights.floor) + row.typical;
-  sums[(kLevel + kOutputs) * stride] += o * grad_o;
+  add(kLevel + kValues, row.live, grad_o);
+  add(kEnergy + kKeys, q * q, row.leak);
+  add(kLevel + kKeys, q, row.level);
+  add(kResidual + kQueries, q, dq);
+  add(kEnergy + kQueries, weights.query * (q * q), multiply_add(dq, dq, weights.floor));
+  add(kLevel + kQueries, q, dq);
+  add(kResidual + kOutputs, -o, grad_o);
+  sums[(kEnergy + kOutputs) * stride] +=
+      multiply_add(grad_energy, multiply_add(o, o, weights.floor), row.typical);
+  add(kLevel + kOutputs, o, grad_o);
 }
 
 template <typename Real>
 AEGIS_HD void add_key(Real* sums, int stride, const Weights<Real>& weights, Real k, Real dk, Real v,
                       Real dv) {
-  const Real dk_energy = weights.key * (dk * dk + weights.floor);
-  const Real dv_energy = weights.key * (dv * dv + weights.floor);
+  const auto add = [&](int sum, Real a, Real b) {
+    sums[sum * stride] = multiply_add(a, b, sums[sum * stride]);
+  };
+  const Real dk_energy = weights.key * multiply_add(dk, dk, weights.floor);
+  const Real dv_energy = weights.key * multiply_add(dv, dv, weights.floor);
   sums[(kResidual + kValues) * stride] += dv;
   sums[(kEnergy + kValues) * stride] += dv_energy;
   sums[(kResidual + kKeys) * stride] += dk;
   sums[(kEnergy + kKeys) * stride] += dk_energy;
-  sums[(kResidual + kQueries) * stride] -= k * dk;
-  sums[(kEnergy + kQueries) * stride] += k * k * dk_energy;
-  sums[(kResidual + kOutputs) * stride] += v * dv;
-  sums[(kEnergy + kOutputs) * stride] += v * v * dv_energy;
+  add(kResidual + kQueries, -k, dk);
+  add(kEnergy + kQueries, k * k, dk_energy);
+  add(kResidual + kOutputs, v, dv);
+  add(kEnergy + kOutputs, v * v, dv_energy);
 }
 
 /// Whether a channel's fp32 sums overflowed or underflowed. A pass then takes them again in fp64,

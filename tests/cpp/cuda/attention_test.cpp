@@ -14,13 +14,13 @@ class CudaAttention : public Rig {
  protected:
   /// Random tensors satisfy no identity, so every group is flagged, with scores worth comparing.
   Attention random_call(DType dtype, int64_t positions, int64_t width, Layout layout,
-                        double scale = 1) {
+                        double scale = 1, int64_t heads = 4) {
     Attention call;
     for (int part = 0; part < kParts; ++part) {
       if (part == attention::kBias) continue;
       const bool lse = part == attention::kLse;
       const Matrices m =
-          matrices(lse ? DType::kFloat32 : dtype, attention::Problem::by_key(part) ? 2 : 4,
+          matrices(lse ? DType::kFloat32 : dtype, attention::Problem::by_key(part) ? 2 : heads,
                    positions, lse ? 1 : width, layout, lse ? 1 : scale);
       call.*kMembers[part] = {m.data,
                               m.dtype,
@@ -71,6 +71,13 @@ TEST_F(CudaAttention, ScoresAsTheCpuDoesInEveryTypeAndWidth) {
 
 TEST_F(CudaAttention, AddsUpSeveralSlices) {
   expect_as_on_cpu(random_call(DType::kBFloat16, 531, 16, Layout::kRows));
+}
+
+TEST_F(CudaAttention, TakesAnyNumberOfHeadsInAGroup) {
+  for (const int64_t heads : {2, 6, 38}) {
+    for (const int64_t width : {8, 72})
+      expect_as_on_cpu(random_call(DType::kBFloat16, 29, width, Layout::kRows, 1, heads));
+  }
 }
 
 TEST_F(CudaAttention, TakesAnyStridesAndRange) {

@@ -96,9 +96,27 @@ INSTANTIATE_TEST_SUITE_P(, Shapes, testing::ValuesIn(kCases), testing::PrintToSt
 TEST_F(Sums, OneClusterTakesManyTilesThroughItsRing) {
   machine.clusters = 1;
   start();
-  // With three steps, every tile's output takes the same stage.
+  // With so few steps, a tile is finished at the very end of the next.
   expect_healthy(job_for({.route = kFused, .m = 8, .n = 776, .k = 136, .addend = kRows}));
   expect_healthy(job_for({.route = kFused, .m = 8, .n = 1032, .k = 8, .addend = kOneRow}));
+}
+
+TEST_F(Sums, OneWarpgroupRunsAheadFromTileToTile) {
+  machine.clusters = 1;
+  start();
+  const Job job = job_for({.route = kFused, .m = 72, .n = 520, .k = 456, .b = kCols});
+  run(job);
+  EXPECT_EQ(letters(), 0);
+  EXPECT_EQ(tally(Tally::kNonFinite), 0);
+  const Position last{0, 71, 519};
+  EXPECT_EQ(job.operands.out.bits(last), output_bits_at(job, last));
+}
+
+TEST_F(Sums, TakenBeforeTheLastRoundTheyReachEveryBlock) {
+  // The workspace starts out as NaNs, so a slab that nobody summed would leave blocks unjudged.
+  run(job_for({.route = kFused, .m = 2056, .n = 1032, .k = 8}));
+  EXPECT_EQ(letters(), 0);
+  EXPECT_EQ(tally(Tally::kNonFinite), 0);
 }
 
 class Ranges : public Sums, public testing::WithParamInterface<Route> {

@@ -13,50 +13,61 @@ using namespace gpu;  // NOLINT(google-build-using-namespace)
 /// Bounds the table of sums, to 25 MB for heads of 128 channels.
 constexpr int64_t kMostSlots = 2048;
 
+struct GroupResult {
+  Scores scores;
+  uint32_t notes;
+};
+
 struct ScoreParams {
   Ticket ticket;
   SliceSums table;
-  Outbox outbox;
-  Scores* scores;
+  GroupResult* results;
 };
 
 struct FlagParams {
   Ticket ticket;
   GroupRange range;
   Outbox outbox;
-  const Scores* scores;
+  GroupResult* results;
 };
 
-/// A CTA for each group, and a thread for each channel.
+/// A CTA for each identity of each group, and a thread for each channel.
 __global__ void __launch_bounds__(kThreads) score_kernel(const __grid_constant__ ScoreParams p) {
   static_assert(kThreads >= kMostChannels);
-  __shared__ double worst[kIdentities][kThreads];
+  __shared__ double worst[kThreads];
+  __shared__ uint32_t notes[kThreads];
   if (!is_drawn(p.ticket.draw)) return;
   const SliceSums& table = p.table;
   const auto channel = static_cast<int>(threadIdx.x);
-  const Group group = p.ticket.problem.group(table.range.first + blockIdx.x);
-  const int64_t first = blockIdx.x * table.slices;
-  const int64_t end = first + table.slices_for(p.ticket.problem, group.queries, group.keys);
+  const auto identity = static_cast<int>(blockIdx.x % kIdentities);
+  const int64_t index = blockIdx.x / kIdentities;
+  const Group group = p.ticket.problem.group(table.range.first + index);
+  const int64_t first = index * table.slices;
+  const auto slices =
+      static_cast<int>(table.slices_for(p.ticket.problem, group.queries, group.keys));
+  uint32_t noted = 0;
+  for (int slice = channel; slice < slices; slice += kThreads) noted |= table.notes[first + slice];
+  // Laid out as those of the first identity.
   double sums[kSums] = {};
-  uint32_t notes = 0;
-  for (int64_t slot = first; slot < end && channel < table.channels; ++slot) {
+  if (channel < table.channels) {
+#pragma unroll 16
+    for (int slice = 0; slice < slices; ++slice) {
+      const double* own = table.sums_of(first + slice) + identity * table.channels + channel;
 #pragma unroll
-    for (int i = 0; i < kSums; ++i) sums[i] += table.sums_of(slot)[i * table.channels + channel];
-    notes |= table.notes[slot];
+      for (int i = 0; i < kSums; i += kIdentities) sums[i] += own[i * table.channels];
+    }
   }
-#pragma unroll
-  for (int i = 0; i < kIdentities; ++i)
-    worst[i][channel] = score_of(sums, 1, i, tolerance_of(i, group, p.ticket.rounding));
+  worst[channel] = score_of(sums, 1, 0, tolerance_of(identity, group, p.ticket.rounding));
+  notes[channel] = noted;
   for (int half = kThreads / 2; half > 0; half /= 2) {
     __syncthreads();
-    for (int i = 0; i < kIdentities && channel < half; ++i)
-      worst[i][channel] = fmax(worst[i][channel], worst[i][channel + half]);
+    if (channel >= half) continue;
+    worst[channel] = fmax(worst[channel], worst[channel + half]);
+    notes[channel] |= notes[channel + half];
   }
   if (channel != 0) return;
-  Scores scores;
-  for (int i = 0; i < kIdentities; ++i) scores.of[i] = worst[i][0];
-  scores.qualify(p.ticket, notes, p.outbox);
-  p.scores[blockIdx.x] = scores;
+  p.results[index].scores.of[identity] = worst[0];
+  if (identity == 0) p.results[index].notes = notes[0];
 }
 
 /// One CTA, which leaves at once if nothing is over its tolerance.
@@ -69,8 +80,11 @@ __global__ void __launch_bounds__(kThreads, 1) flag_kernel(const __grid_constant
   if (!is_drawn(draw)) return;
   const float widening = draw != nullptr ? draw->widening : ticket.widening;
   bool over = false;
-  for (int64_t i = threadIdx.x; i < p.range.count; i += kThreads)
-    over |= p.scores[i].worst() > widening;
+  for (int64_t i = threadIdx.x; i < p.range.count; i += kThreads) {
+    GroupResult& result = p.results[i];
+    result.scores.qualify(ticket, result.notes, p.outbox);
+    over |= result.scores.worst() > widening;
+  }
   if (__syncthreads_or(over) == 0) return;
 
   Outbox::Claim claim;
@@ -78,8 +92,8 @@ __global__ void __launch_bounds__(kThreads, 1) flag_kernel(const __grid_constant
   if (threadIdx.x == 0) {
     worst = 0;
     for (int64_t i = 0; i < p.range.count; ++i) {
-      flagged += p.scores[i].worst() > widening ? 1 : 0;
-      if (p.scores[i].worst() > p.scores[worst].worst()) worst = i;
+      flagged += p.results[i].scores.worst() > widening ? 1 : 0;
+      if (p.results[i].scores.worst() > p.results[worst].scores.worst()) worst = i;
     }
     const GroupViews views = ticket.problem.views(ticket.problem.group(p.range.first + worst));
     claim = p.outbox.claim(SensorId::kAttention, ticket.keep_evidence ? views.evidence_bytes() : 0);
@@ -98,7 +112,7 @@ __global__ void __launch_bounds__(kThreads, 1) flag_kernel(const __grid_constant
   __threadfence_system();
   __syncthreads();
   if (claim.letter == nullptr) return;
-  Flag flag{ticket, group, p.scores[worst], flagged};
+  Flag flag{ticket, group, p.results[worst].scores, flagged};
   flag.ticket.widening = widening;
   if (draw != nullptr) flag.ticket.step = draw->step;
   Outbox::post(claim, flag);
@@ -124,20 +138,20 @@ class CudaKernels final : public Kernels {
     const int64_t slots = at_once * table.slices;
     const auto memory =
         host_.allocate(backend_.device(),
-                       range.count * sizeof(Scores) +
+                       range.count * sizeof(GroupResult) +
                            slots * (kSums * table.channels * sizeof(double) + sizeof(uint32_t)));
-    auto* scores = static_cast<Scores*>(memory.get());
-    table.sums = reinterpret_cast<double*>(scores + range.count);
+    auto* results = static_cast<GroupResult*>(memory.get());
+    table.sums = reinterpret_cast<double*>(results + range.count);
     table.notes = reinterpret_cast<uint32_t*>(table.sums_of(slots));
 
     const ContextScope scope(context_);
     for (int64_t done = 0; done < range.count; done += at_once) {
       table.range = {range.first + done, least(at_once, range.count - done)};
       launch_attention_sums(ticket, table, stream);
-      launch_grid(score_kernel, table.range.count, stream,
-                  {ticket, table, backend_.outbox(), scores + done});
+      launch_grid(score_kernel, table.range.count * kIdentities, stream,
+                  {ticket, table, results + done});
     }
-    launch_grid(flag_kernel, 1, stream, {ticket, range, backend_.outbox(), scores});
+    launch_grid(flag_kernel, 1, stream, {ticket, range, backend_.outbox(), results});
   }
 
  private:

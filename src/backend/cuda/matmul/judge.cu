@@ -4,6 +4,7 @@
 // first few CTAs score the blocks, and the last of those to finish reports.
 #include "backend/cuda/matmul/judge.h"
 
+#include <algorithm>
 #include <new>
 
 #include "backend/cuda/reduce.cuh"
@@ -180,7 +181,7 @@ __device__ __forceinline__ unsigned long long rank_of(double score, int64_t bloc
   return uint64_t{bits} << 32 | ~static_cast<uint32_t>(block);
 }
 
-/// Says whether any of this thread's blocks calls for a report.
+/// Says whether any of this warp's blocks calls for a report.
 __device__ __forceinline__ bool score_blocks(const JudgeParams& p) {
   const Workspace& workspace = p.workspace;
   JudgeCounters& counters = *workspace.counters;
@@ -199,12 +200,15 @@ __device__ __forceinline__ bool score_blocks(const JudgeParams& p) {
     if (record.score > 1) atomicAdd(&counters.flagged_blocks, 1U);
     if (record.score == kNotJudged) atomicAdd(&counters.unjudged_blocks, 1ULL);
     notable |= record.score > 1 || record.score == kNotJudged;
-    const unsigned long long rank = rank_of(record.score, block);
-    worst = rank > worst ? rank : worst;
+    worst = std::max(worst, rank_of(record.score, block));
   }
   await_previous_kernel();
-  if (notable) atomicMax(&counters.worst, worst);
-  return notable;
+  if (warp_sum(notable ? 1U : 0U) == 0) return false;
+#pragma unroll
+  for (int distance = kWarp / 2; distance > 0; distance /= 2)
+    worst = std::max(worst, __shfl_xor_sync(kAllLanes, worst, distance));
+  if (threadIdx.x % kWarp == 0) atomicMax(&counters.worst, worst);
+  return true;
 }
 
 /// True in the last scoring CTA to get here if any had something to say, which it then sees.
