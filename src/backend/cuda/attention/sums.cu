@@ -2,7 +2,9 @@
 #include "backend/cuda/attention/sums.h"
 
 #include <algorithm>
+#include <new>
 
+#include "backend/cuda/fetch.cuh"
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/reduce.cuh"
 #include "backend/cuda/runs.cuh"
@@ -24,6 +26,9 @@ struct SumParams {
   SliceSums table;
   /// Whether every lane's channels can be read as one aligned vector.
   bool vectors;
+  /// If so, the bytes from head to head and from row to row.
+  uint32_t head_bytes[kParts];
+  uint32_t row_bytes[kParts];
   const Draw* draw;
 };
 
@@ -52,9 +57,17 @@ struct Slice {
   }
 };
 
-/// What the threads hand over, four sums at a time, and the notes of them all.
+/// What all threads need, and would otherwise keep in registers.
+struct Common {
+  Slice slice;
+  Weights<float> weights;
+};
+
 struct SumShared {
-  alignas(16) std::byte shares[kIdentities * kThreads * kMostChannels / kWarp * sizeof(float)];
+  /// First the rows in flight, and then the threads' sums, four at a time.
+  alignas(16) std::byte room[kThreads * (4 * kBytesAhead + 16)];
+  alignas(Common) std::byte common[sizeof(Common)];
+  const void* starts[kParts];  ///< Of the group's tensors.
   uint32_t notes;
 };
 
@@ -63,8 +76,8 @@ template <int kLanes, int kCount, typename Real>
 __device__ __forceinline__ void gather(const Real* sums, int first_channel, const SliceSums& table,
                                        SumShared& shared) {
   constexpr int kWidth = kLanes * kCount;
-  static_assert(kIdentities * kThreads * kCount * sizeof(Real) <= sizeof(shared.shares));
-  auto* shares = reinterpret_cast<Real(*)[kThreads * kCount]>(shared.shares);
+  static_assert(kIdentities * kThreads * kCount * sizeof(Real) <= sizeof(shared.room));
+  auto* shares = reinterpret_cast<Real(*)[kThreads * kCount]>(shared.room);
 #pragma unroll
   for (int first = 0; first < kSums; first += kIdentities) {
 #pragma unroll
@@ -99,101 +112,84 @@ struct alignas(size_of(kType) * kCount) Channels {
   }
 };
 
-/// A team's place in a slice. The teams take the heads of a row and then the next row, which for
-/// most models is the order of memory.
-template <int kTeams>
-struct Walk {
-  __device__ __forceinline__ Walk(const Slice& slice, int64_t rows, int shared_heads, int team)
-      : heads(shared_heads),
-        end(static_cast<int>(slice.end(rows))),
-        head(team % heads),
-        row(static_cast<int>(slice.first(rows)) + team / heads),
-        turns(static_cast<int>(ceil_div((end - slice.first(rows)) * heads, kTeams))),
-        head_step(kTeams % heads),
-        row_step(kTeams / heads) {}
+/// Streams a slice of four tensors, and for queries of the log-sum-exp, through a ring in which
+/// each thread has places of its own. Calls `use(rows, lse, inside)` equally often in all threads,
+/// with zeros past the edges.
+template <DType kType, int kLanes, int kCount, Part... kTensors, typename Use>
+__device__ __forceinline__ void stream_rows(const SumParams& p, const Slice& slice,
+                                            SumShared& shared, Use use) {
+  using Row = Channels<kType, kCount>;
+  constexpr Part kFour[] = {kTensors...};
+  constexpr bool kOfQueries = kFour[0] == kQ;
+  constexpr uint32_t kTeams = kThreads / kLanes;
+  constexpr uint32_t kAhead = kBytesAhead / sizeof(Row);
+  struct Ring {
+    Row rows[kAhead][4][kThreads];
+    float lse[kAhead][kThreads];
+  };
+  static_assert(sizeof(Ring) <= sizeof(shared.room));
+  Ring& ring = *reinterpret_cast<Ring*>(shared.room);
 
-  [[nodiscard]] __device__ __forceinline__ bool inside() const { return row < end; }
-  __device__ __forceinline__ void advance() {
-    head += head_step;
-    row += row_step + (head >= heads ? 1 : 0);
-    head -= head >= heads ? heads : 0;
-  }
-
-  int heads, end, head, row, turns, head_step, row_step;
-};
-
-/// Where one lane reads a tensor of a group. Past the edges it reads zeros.
-template <typename Value, int kElementBytes>
-class Reader {
- public:
-  __device__ __forceinline__ Reader(const Problem& problem, int part, const Group& group,
-                                    int channel)
-      : strides_(problem.parts[part].strides),
-        data_(static_cast<const std::byte*>(problem.view(part, group).data) +
-              channel * kElementBytes),
-        present_(channel < problem.columns(part)) {}
-
-  template <typename AnyWalk>
-  __device__ __forceinline__ Value operator()(const AnyWalk& at) const {
-    const auto bytes = [&](int axis) { return static_cast<int>(strides_[axis]) * kElementBytes; };
-    const std::byte* address = data_ + int64_t{at.head} * bytes(1) + int64_t{at.row} * bytes(2);
-    return present_ && at.inside() ? *reinterpret_cast<const Value*>(address) : Value{};
-  }
-
- private:
-  const int64_t* strides_;
-  const std::byte* data_;
-  bool present_;
-};
-
-/// Calls `use(load(walk))` for every turn, with the loads `kAhead` turns ahead. The last few may
-/// lie outside the slice.
-template <int kAhead, typename AnyWalk, typename Load, typename Use>
-__device__ __forceinline__ void stream_rows(AnyWalk walk, Load load, Use use) {
-  decltype(load(walk)) rows[kAhead];
+  // Teams take the heads of a row and then the next row, which for most models is memory's order.
+  const int64_t length = kOfQueries ? slice.group.queries : slice.group.keys;
+  const auto heads = static_cast<uint32_t>(kOfQueries ? p.problem.heads / p.problem.kv_heads : 1);
+  const auto first = static_cast<uint32_t>(slice.first(length));
+  const auto end = static_cast<uint32_t>(slice.end(length));
+  uint32_t head = threadIdx.x / kLanes % heads;
+  uint32_t row = first + threadIdx.x / kLanes / heads;
+  const uint32_t channel = threadIdx.x % kLanes * kCount;
+  const bool in_keys = channel < static_cast<uint32_t>(p.problem.width);
+  const bool in_values = channel < static_cast<uint32_t>(p.problem.value_width);
+  const auto fetch_next = [&](uint32_t place) {
+    const auto address = [&](Part part) {
+      return static_cast<const std::byte*>(shared.starts[part]) +
+             uint64_t{head} * p.head_bytes[part] + uint64_t{row} * p.row_bytes[part];
+    };
 #pragma unroll
-  for (int i = 0; i < kAhead; ++i, walk.advance()) rows[i] = load(walk);
-#pragma unroll 1
-  for (int turn = 0; turn < walk.turns; turn += kAhead) {
-#pragma unroll
-    for (int i = 0; i < kAhead; ++i, walk.advance()) {
-      use(rows[i]);
-      rows[i] = load(walk);
+    for (int i = 0; i < 4; ++i) {
+      fetch(ring.rows[place][i][threadIdx.x], address(kFour[i]) + channel * size_of(kType),
+            row < end && (i < 2 ? in_keys : in_values));
     }
+    if constexpr (kOfQueries) fetch(ring.lse[place][threadIdx.x], address(kLse), row < end);
+    group_fetches();
+    head += kTeams % heads;
+    row += kTeams / heads + (head >= heads ? 1 : 0);
+    head -= head >= heads ? heads : 0;
+  };
+
+#pragma unroll 1
+  for (uint32_t place = 0; place < kAhead; ++place) fetch_next(place);
+  const auto count = static_cast<uint32_t>(end - first) * heads;
+#pragma unroll 1
+  for (uint32_t done = 0; done < count; done += kTeams) {
+    const uint32_t place = done / kTeams % kAhead;
+    await_fetches<kAhead - 1>();
+    Row rows[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) rows[i] = ring.rows[place][i][threadIdx.x];
+    use(rows, kOfQueries ? ring.lse[place][threadIdx.x] : 0, done + threadIdx.x / kLanes < count);
+    fetch_next(place);
   }
+  await_fetches<0>();
 }
 
 /// Returns false, and writes nothing, if the slice is out of the range of fp32.
 template <DType kType, int kLanes, int kCount>
-__device__ __forceinline__ bool sum_in_fp32(const SumParams& p, const Slice& slice,
+__device__ __forceinline__ bool sum_in_fp32(const SumParams& p, const Common& common,
                                             SumShared& shared, uint32_t& notes) {
-  using Row = Channels<kType, kCount>;
-  using Rows = Walk<kThreads / kLanes>;
-  constexpr int kAhead = kBytesAhead / sizeof(Row);
-  const Problem& problem = p.problem;
-  const int team = threadIdx.x / kLanes;
-  const auto reader = [&](int part) {
-    return Reader<Row, size_of(kType)>(problem, part, slice.group, threadIdx.x % kLanes * kCount);
-  };
-  const Weights<float> weights(problem, slice.group, p.rounding);
+  using Rows = Channels<kType, kCount>[4];
+  const Weights<float> weights = common.weights;
   float sums[kSums * kCount] = {};
 
   // A query of zeros adds nothing.
-  struct Query {
-    Row q, dq, o, grad_o;
-    float lse;
-  };
-  const auto q = reader(kQ), dq = reader(kDQ), o = reader(kO), grad_o = reader(kDO);
-  const Reader<float, sizeof(float)> lse(problem, kLse, slice.group, 0);
-  stream_rows<kAhead>(
-      Rows(slice, slice.group.queries, static_cast<int>(problem.heads / problem.kv_heads), team),
-      [&](const Rows& at) { return Query{q(at), dq(at), o(at), grad_o(at), lse(at)}; },
-      [&](const Query& query) {
+  stream_rows<kType, kLanes, kCount, kQ, kDQ, kO, kDO>(
+      p, common.slice, shared, [&](const Rows& rows, float lse, bool /*inside*/) {
+        const auto& [q, dq, o, grad_o] = rows;
         float dot = 0;
         float squares = 0;
 #pragma unroll
         for (int i = 0; i < kCount; ++i) {
-          const float product = query.o[i] * query.grad_o[i];
+          const float product = o[i] * grad_o[i];
           dot += product;
           squares = fmaf(product, product, squares);
         }
@@ -202,28 +198,19 @@ __device__ __forceinline__ bool sum_in_fp32(const SumParams& p, const Slice& sli
           dot += __shfl_xor_sync(kAllLanes, dot, distance);
           squares += __shfl_xor_sync(kAllLanes, squares, distance);
         }
-        const QueryRow<float> row(weights, query.lse, dot, squares);
+        const QueryRow<float> row(weights, lse, dot, squares);
         notes |= row.notes;
 #pragma unroll
-        for (int i = 0; i < kCount; ++i) {
-          add_query(sums + i, kCount, weights, row, query.q[i], query.dq[i], query.o[i],
-                    query.grad_o[i]);
-        }
+        for (int i = 0; i < kCount; ++i)
+          add_query(sums + i, kCount, weights, row, q[i], dq[i], o[i], grad_o[i]);
       });
-
-  struct Key {
-    Row k, dk, v, dv;
-    bool inside;
-  };
-  const auto k = reader(kK), dk = reader(kDK), v = reader(kV), dv = reader(kDV);
-  stream_rows<kAhead>(
-      Rows(slice, slice.group.keys, 1, team),
-      [&](const Rows& at) { return Key{k(at), dk(at), v(at), dv(at), at.inside()}; },
-      [&](const Key& key) {
-        if (!key.inside) return;
+  stream_rows<kType, kLanes, kCount, kK, kDK, kV, kDV>(
+      p, common.slice, shared, [&](const Rows& rows, float /*lse*/, bool inside) {
+        if (!inside) return;
+        const auto& [k, dk, v, dv] = rows;
 #pragma unroll
         for (int i = 0; i < kCount; ++i)
-          add_key(sums + i, kCount, weights, key.k[i], key.dk[i], key.v[i], key.dv[i]);
+          add_key(sums + i, kCount, weights, k[i], dk[i], v[i], dv[i]);
       });
 
   bool out = false;
@@ -276,17 +263,24 @@ __global__ void __launch_bounds__(kThreads, kCount > 4 ? 1 : 2)
   __shared__ SumShared shared;
   if (!is_drawn(p.draw)) return;
   const SliceSums& table = p.table;
-  const auto slices = static_cast<uint32_t>(table.slices);
-  const Group group = p.problem.group(table.range.first + blockIdx.x / slices);
-  const Slice slice{group, blockIdx.x % slices,
-                    table.slices_for(p.problem, group.queries, group.keys)};
-  if (slice.index >= slice.count) return;
-  if (threadIdx.x == 0) shared.notes = 0;
+  if (threadIdx.x < kParts) {
+    const auto slices = static_cast<uint32_t>(table.slices);
+    const Group group = p.problem.group(table.range.first + blockIdx.x / slices);
+    shared.starts[threadIdx.x] = p.problem.view(static_cast<int>(threadIdx.x), group).data;
+    if (threadIdx.x == 0) {
+      new (shared.common) Common{
+          {group, blockIdx.x % slices, table.slices_for(p.problem, group.queries, group.keys)},
+          {p.problem, group, p.rounding}};
+      shared.notes = 0;
+    }
+  }
   __syncthreads();
+  const Common& common = *reinterpret_cast<const Common*>(shared.common);
+  if (common.slice.index >= common.slice.count) return;
 
   uint32_t notes = 0;
-  if (!p.vectors || !sum_in_fp32<kType, kLanes, kCount>(p, slice, shared, notes))
-    sum_in_fp64(p, slice, shared, notes);
+  if (!p.vectors || !sum_in_fp32<kType, kLanes, kCount>(p, common, shared, notes))
+    sum_in_fp64(p, common.slice, shared, notes);
   if (notes != 0) atomicOr(&shared.notes, notes);
   __syncthreads();
   if (threadIdx.x == 0) table.notes[blockIdx.x] = shared.notes;
@@ -306,10 +300,10 @@ constexpr const SumsKernel* kKernels[] = {kKernelsOf<DType::kBFloat16>, kKernels
 bool has_vectors(const Problem& problem, int count) {
   bool all = problem.dtype() != DType::kFloat64 && problem.parts[kLse].dtype == DType::kFloat32;
   all &= count * size_of(problem.dtype()) <= 16;
-  all &= std::max(problem.queries, problem.keys) < kLongestStride;
+  all &= std::max(problem.heads * problem.queries, problem.keys) < kLongestStride;
   for (const Part part : {kQ, kK, kV, kDO, kO, kLse, kDQ, kDK, kDV}) {
     const int64_t* strides = problem.parts[part].strides;
-    all &= std::max(std::abs(strides[1]), std::abs(strides[2])) < kLongestStride;
+    all &= std::min(strides[1], strides[2]) >= 0 && std::max(strides[1], strides[2]) < kLongestStride;
   }
   for (const Part part : {kQ, kK, kV, kDO, kO, kDQ, kDK, kDV}) {
     const auto& [data, dtype, strides] = problem.parts[part];
