@@ -7,7 +7,8 @@
 
 namespace aegis::gpu {
 
-/// Starts to copy a value of 4, 8 or 16 bytes. Unless it is `wanted`, reads nothing and gives zeros.
+/// Starts to copy a value of 4, 8 or 16 bytes. Unless it is `wanted`, reads nothing and gives
+/// zeros.
 template <typename Value>
 __device__ __forceinline__ void fetch(Value& to, const void* from, bool wanted) {
 #ifdef __CUDA_ARCH__

@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 #include <cutlass/arch/barrier.h>
+#include <cutlass/arch/reg_reconfig.h>
 
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm75.hpp>
@@ -34,6 +35,21 @@ __device__ __forceinline__ int sm_id() {
 }
 
 __device__ __forceinline__ int rank_in_cluster() { return cute::block_rank_in_cluster(); }
+
+/// These two move registers between the warpgroups of a CTA. All of a warpgroup must call them.
+template <int kPerThread>
+__device__ __forceinline__ void lower_registers() {
+  cutlass::arch::warpgroup_reg_dealloc<kPerThread>();
+}
+
+template <int kPerThread>
+__device__ __forceinline__ void raise_registers() {
+  cutlass::arch::warpgroup_reg_alloc<kPerThread>();
+}
+
+/// True in one lane of the warp, and always the same one. Unlike a test of the lane's number, it
+/// lets ptxas issue a copy without a loop over the lanes.
+__device__ __forceinline__ bool elected() { return cute::elect_one_sync() != 0; }
 
 /// A barrier for all threads of the cluster, which also publishes newly made `Barrier`s.
 __device__ __forceinline__ void sync_cluster() {
@@ -97,6 +113,11 @@ struct Barrier {
 };
 
 inline constexpr auto kCacheHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+
+/// Spares the first copy through this map the wait for it.
+__device__ __forceinline__ void prefetch(const CUtensorMap& map) {
+  cute::prefetch_tma_descriptor(&map);
+}
 
 /// Copies a box of a rank-3 tensor; `x` is the contiguous axis. Beyond the edges it reads zeros.
 __device__ __forceinline__ void load_box(const CUtensorMap& map, void* to, Barrier& barrier, int x,

@@ -303,7 +303,8 @@ bool has_vectors(const Problem& problem, int count) {
   all &= std::max(problem.heads * problem.queries, problem.keys) < kLongestStride;
   for (const Part part : {kQ, kK, kV, kDO, kO, kLse, kDQ, kDK, kDV}) {
     const int64_t* strides = problem.parts[part].strides;
-    all &= std::min(strides[1], strides[2]) >= 0 && std::max(strides[1], strides[2]) < kLongestStride;
+    all &=
+        std::min(strides[1], strides[2]) >= 0 && std::max(strides[1], strides[2]) < kLongestStride;
   }
   for (const Part part : {kQ, kK, kV, kDO, kO, kDQ, kDK, kDV}) {
     const auto& [data, dtype, strides] = problem.parts[part];
@@ -325,9 +326,14 @@ void launch_attention_sums(const Ticket& ticket, const SliceSums& table, Stream 
   const Problem& problem = ticket.problem;
   const int size = table.channels <= 2 * kWarp ? 0 : table.channels <= 4 * kWarp ? 1 : 2;
   const SumsKernel kernel = kKernels[least(static_cast<int>(problem.dtype()), 2)][size];
-  launch_grid(
-      kernel, table.range.count * table.slices, stream,
-      {problem, ticket.rounding, table, has_vectors(problem, size < 2 ? 4 : 8), ticket.draw});
+  const bool vectors = has_vectors(problem, size < 2 ? 4 : 8);
+  SumParams p{problem, ticket.rounding, table, vectors, {}, {}, ticket.draw};
+  for (int part = 0; part < kParts; ++part) {
+    const auto& [data, dtype, strides] = problem.parts[part];
+    p.head_bytes[part] = static_cast<uint32_t>(strides[1] * size_of(dtype));
+    p.row_bytes[part] = static_cast<uint32_t>(strides[2] * size_of(dtype));
+  }
+  launch_grid(kernel, table.range.count * table.slices, stream, p);
 }
 
 }  // namespace aegis::gpu

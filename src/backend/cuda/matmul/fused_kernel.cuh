@@ -22,6 +22,9 @@ inline constexpr int kHelperRegisters = 104;
 /// Reads global memory only in a CUDA graph, where the kernel does not start early.
 __device__ __forceinline__ void set_up(const Params& p, Shared& shared) {
   if (threadIdx.x == 0) {
+    hopper::prefetch(p.a.map);
+    hopper::prefetch(p.b.map);
+    hopper::prefetch(p.out.map);
     for (int stage = 0; stage < kStages; ++stage) {
       shared.loaded[stage].init(1);
       shared.used[stage].init(kClusterCtas * (kMultiplierWarps + 1));

@@ -1,9 +1,9 @@
 // The fused kernel's shared memory, and the barriers by which its warps hand it over.
 #pragma once
 
+#include "backend/cuda/hopper.cuh"
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/matmul/fused_params.h"
-#include "backend/cuda/scores/instructions.cuh"
 
 namespace aegis::gpu::fused {
 

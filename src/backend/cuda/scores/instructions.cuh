@@ -1,26 +1,9 @@
 // The Hopper instructions that attention needs beside those of hopper.cuh. For *_sm90a.cu files.
 #pragma once
 
-#include <cutlass/arch/reg_reconfig.h>
-
 #include "backend/cuda/hopper.cuh"
 
 namespace aegis::gpu::hopper {
-
-/// These two move registers between the warpgroups of a CTA. All of a warpgroup must call them.
-template <int kPerThread>
-__device__ __forceinline__ void lower_registers() {
-  cutlass::arch::warpgroup_reg_dealloc<kPerThread>();
-}
-
-template <int kPerThread>
-__device__ __forceinline__ void raise_registers() {
-  cutlass::arch::warpgroup_reg_alloc<kPerThread>();
-}
-
-/// True in one lane of the warp, and always the same one. Unlike a test of the lane's number, it
-/// lets ptxas issue a copy without a loop over the lanes.
-__device__ __forceinline__ bool elected() { return cute::elect_one_sync() != 0; }
 
 /// As for rank 3, with one more axis.
 __device__ __forceinline__ void load_box(const CUtensorMap& map, void* to, Barrier& barrier, int x,

@@ -18,6 +18,13 @@ inline uint32_t shared_address(const void* pointer) {
 inline int sm_id() { return static_cast<int>(blockIdx.x); }
 inline void fence_for_copies() {}
 
+template <int kPerThread>
+void lower_registers() {}
+template <int kPerThread>
+void raise_registers() {}
+
+inline bool elected() { return threadIdx.x % 32 == 0; }
+
 struct Barrier {
   int32_t bytes;
   uint8_t arrivals;
@@ -33,6 +40,7 @@ struct Barrier {
   void update(int arrived, int expected);
 };
 
+inline void prefetch(const CUtensorMap& /*map*/) {}
 void load_box(const CUtensorMap& map, void* to, Barrier& barrier, int x, int y, int z);
 void load_box_for_pair(const CUtensorMap& map, void* to, Barrier& barrier, int x, int y, int z);
 void store_box(const CUtensorMap& map, const void* from, int x, int y, int z);

@@ -7,13 +7,6 @@
 
 namespace aegis::gpu::hopper {
 
-template <int kPerThread>
-void lower_registers() {}
-template <int kPerThread>
-void raise_registers() {}
-
-inline bool elected() { return threadIdx.x % 32 == 0; }
-
 void load_box(const CUtensorMap& map, void* to, Barrier& barrier, int x, int y, int z, int w);
 void store_box(const CUtensorMap& map, const void* from, int x, int y, int z, int w);
 void load_bytes(void* to, const void* from, int bytes, Barrier& barrier);
