@@ -14,18 +14,24 @@ import torch
 
 import aegis_sdc
 
-#: Tokens, inputs and outputs of a linear layer.
+#: Tokens, inputs and outputs of the linear layers that each name lists.
 LAYERS = {
     "llama-3-8b q, o": (8192, 4096, 4096),
     "llama-3-8b k, v": (8192, 4096, 1024),
-    "llama-3-8b up": (8192, 4096, 14336),
+    "llama-3-8b gate, up": (8192, 4096, 14336),
     "llama-3-8b down": (8192, 14336, 4096),
+    "llama-3-70b q, o": (8192, 8192, 8192),
+    "llama-3-70b k, v": (8192, 8192, 1024),
+    "llama-3-70b gate, up": (8192, 8192, 28672),
+    "llama-3-70b down": (8192, 28672, 8192),
     "gpt-2 up": (1024, 768, 3072),
     "odd": (1000, 1096, 520),
     "small": (256, 256, 256),
     "tiny": (33, 72, 40),
 }
-LINE = "{layer:16} {part:8} {mnk!s:22} {route:6} {plain_us:10.1f} us {ratio:.3f}x"
+#: These are timed only on a GPU, unless they are asked for.
+LARGEST = "llama-3-70b"
+LINE = "{layer:20} {part:8} {mnk!s:22} {route:6} {plain_us:10.1f} us {ratio:.3f}x"
 PARTS = ("forward", "dgrad", "wgrad")
 
 
@@ -81,6 +87,20 @@ def measure(
     }
 
 
+def whole_layers(rows: list[dict[str, Any]]) -> dict[str, float]:
+    """The ratio over all 21 matmuls of a transformer layer, for each model that has them all."""
+    ratios = {}
+    for model in ("llama-3-8b", LARGEST):
+        calls = [
+            row for row in rows if row["layer"].startswith(model) for _ in row["layer"].split(",")
+        ]
+        if len(calls) == 7 * len(PARTS):
+            ratios[model] = statistics.fmean(
+                [call["ratio"] for call in calls], [call["plain_us"] for call in calls]
+            )
+    return ratios
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -109,6 +129,8 @@ def main() -> None:
     rows = []
     with tempfile.TemporaryDirectory() as out, aegis_sdc.protect(out, budget="full") as guard:
         for layer, (tokens, inputs, outputs) in LAYERS.items():
+            if layer.startswith(LARGEST) and options.device == "cpu" and not options.layers:
+                continue
             for part in PARTS if options.layers in layer else ():
                 a, b = operands(part, min(tokens, most_tokens), inputs, outputs, **kind)
                 row: dict[str, Any] = {
@@ -119,6 +141,9 @@ def main() -> None:
                 row |= measure(guard, plain_mm, a, b, options.rounds)
                 rows.append(row)
                 print(LINE.format(**row), flush=True)
+    totals = whole_layers(rows)
+    for model, ratio in totals.items():
+        print(f"{model}, a whole layer: {ratio:.3f}x")
     if options.json:
         hardware = torch.cuda.get_device_name() if options.device == "cuda" else platform.machine()
         setup = {
@@ -127,7 +152,7 @@ def main() -> None:
             "dtype": options.dtype,
             "threads": options.threads,
         }
-        options.json.write_text(json.dumps(setup | {"rows": rows}, indent=1))
+        options.json.write_text(json.dumps(setup | {"rows": rows, "layers": totals}, indent=1))
 
 
 if __name__ == "__main__":

@@ -169,6 +169,19 @@ def test_a_changed_log_sum_exp_is_corruption(out):
     assert verdicts(guard) == [("corruption", 0)]
 
 
+@pytest.mark.parametrize(("value", "expected"), [(1.0, [("corruption", 0)]), (1e30, [])])
+def test_a_huge_output_with_no_gradient_needs_a_huge_value(out, value, expected):
+    q, k, v, grad = operands()
+    v[1, :, 0, 5] = value
+    grad[1, ..., 5] = 0
+    with watching(out) as guard:
+        result, lse = cpu_forward(q, k, v, 0.0, True)
+        if expected:
+            result.data[1, 2, 40, 5] = 1e37
+        cpu_backward(grad, q, k, v, result, lse, 0.0, True)
+    assert (verdicts(guard), guard.report()["dismissed"]) == (expected, 0)
+
+
 @pytest.mark.parametrize(("size", "expected"), [(1e6, [("suspect", 0)]), (1, [])])
 def test_lost_evidence_is_suspect_only_far_beyond_round_off(out, size, expected):
     q, grad = torch.randn(2, 1, 1, 8, 256)

@@ -29,12 +29,22 @@ enum Note : uint32_t {
   kBadGradOut = 4,
   kBadForward = 8,
   kBadBackward = 16,
+  kHugeValue = 32,  ///< These two come from `note_if_huge`.
+  kHugeOutput = 64,
 };
 
 AEGIS_HD uint32_t note_if_bad(int part, double value) {
   if (is_finite(value)) return 0;
   if (part == kDO) return kBadGradOut;
   return part < kO ? kBadInput : part == kO ? kBadForward : kBadBackward;
+}
+
+/// O is a mean of V, so it cannot be huge alone. Its identity would miss that, since a huge O
+/// overflows the next normalisation and so gets no gradient. The squares of both limits overflow
+/// fp32, so the pass in fp64 sees every such number.
+AEGIS_HD uint32_t note_if_huge(int part, double value) {
+  if (part == kV && fabs(value) >= 0x1p65) return kHugeValue;
+  return part == kO && fabs(value) >= 0x1p80 ? uint32_t{kHugeOutput} : 0;
 }
 
 /// From here up, a log-sum-exp in fp32 no longer makes its row of P sum to one.
@@ -190,6 +200,7 @@ enum class Finiteness : uint8_t { kFinite, kExcused, kWrong };
 AEGIS_HD Finiteness finiteness(uint32_t notes, bool own_forward) {
   if ((notes & kBadInput) != 0) return Finiteness::kExcused;
   if ((notes & kBadForward) != 0) return own_forward ? Finiteness::kWrong : Finiteness::kExcused;
+  if (own_forward && (notes & (kHugeValue | kHugeOutput)) == kHugeOutput) return Finiteness::kWrong;
   if ((notes & kBadGradOut) != 0) return Finiteness::kExcused;
   return (notes & kBadBackward) != 0 ? Finiteness::kWrong : Finiteness::kFinite;
 }

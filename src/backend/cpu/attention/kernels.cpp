@@ -60,7 +60,8 @@ uint32_t load_row(const Chunk& chunk, int part, int64_t row, Real* to) {
   uint32_t notes = 0;
   for (int64_t col = 0; col < view.cols; ++col) {
     const double value = view.value({chunk.head, row, col});
-    if constexpr (std::is_same_v<Real, double>) notes |= note_if_bad(part, value);
+    if constexpr (std::is_same_v<Real, double>)
+      notes |= note_if_bad(part, value) | note_if_huge(part, value);
     to[col] = static_cast<Real>(value);
   }
   return notes;

@@ -229,7 +229,7 @@ __device__ __forceinline__ void sum_in_fp64(const SumParams& p, const Slice& sli
   const auto load = [&](int part, int64_t head, int64_t row, int64_t channel) {
     const Matrices view = p.problem.view(part, slice.group);
     const double value = channel < view.cols ? view.value({head, row, channel}) : 0;
-    if (part != kLse) notes |= note_if_bad(part, value);
+    if (part != kLse) notes |= note_if_bad(part, value) | note_if_huge(part, value);
     return value;
   };
   for (int first = 0; first < p.table.channels; first += kWarp) {
