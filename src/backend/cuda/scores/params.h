@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cuda.h>
+#include <vector_types.h>
 
 #include <type_traits>
 
@@ -9,8 +10,11 @@
 
 namespace aegis::gpu::flash {
 
-inline constexpr int kSharedBytes = 227 * 1024;
+inline constexpr int kSharedBytes = 226 * 1024;
 inline constexpr double kLog2E = 1.4426950408889634;
+
+/// Tensor cores cut toward zero, which takes about 2^-26 of an accumulator in each step.
+inline constexpr scores::Arithmetic kArithmetic{.unit = 0x1p-20, .drift = 0x1p-25};
 
 /// Where a sequence starts in a tensor map, whose axes are channel, row, head and `outer`.
 ///
@@ -34,12 +38,17 @@ struct Workspace {
   float* grad_q = nullptr;      ///< Before the scale; see `grad_q_index`.
   float* statistics = nullptr;  ///< See `statistic_index`.
   float* squares = nullptr;     ///< The sum over channels of the square of dO O.
+
+  /// These two only if several CTAs share a tile of keys.
+  float4* shares = nullptr;  ///< By CTA: its dK and dV.
+  int* arrivals = nullptr;   ///< By tile: the CTAs that have stored their share. Starts at zero.
 };
 
 struct ForwardParams {
   CUtensorMap q, k, v, out;
   scores::Forward call;
   Schedule schedule;
+  Schedule key_schedule;  ///< For the fingerprint of K.
   float scale_log2;
   int* turns_taken;  ///< Beyond each CTA's first. Starts at zero.
 };
@@ -52,6 +61,7 @@ struct BackwardParams {
   float scale_log2;
   float scale;
   int slots_per_head;
+  int ways;  ///< See `ways_for`.
 };
 
 using ForwardKernel = void (*)(ForwardParams);
