@@ -62,7 +62,14 @@ __device__ __forceinline__ void share_weights(const ProductParams& p, BothWeight
 __device__ int64_t warp_in_grid() { return thread_in_grid() / kWarp; }
 __device__ int64_t warps_in_grid() { return threads_in_grid() / kWarp; }
 
-__global__ void __launch_bounds__(kThreads, 2)
+/// With the registers of two CTAs to an SM, the kernel spills on compute capability 12.
+#if __CUDA_ARCH__ >= 1200
+constexpr int kBandCtasPerSm = 1;
+#else
+constexpr int kBandCtasPerSm = 2;
+#endif
+
+__global__ void __launch_bounds__(kThreads, kBandCtasPerSm)
     product_bands_kernel(const __grid_constant__ ProductParams p) {
   __shared__ BothWeights weights;
   __shared__ float factors[kWarps][kBlock];
