@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import sys
 from collections.abc import Iterator
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from aegis_sdc import _native
+from aegis_sdc.log import tell
 from aegis_sdc.settings import Settings
 
 if TYPE_CHECKING:
@@ -138,6 +138,6 @@ def protect(
 
     if runtime.launched and (current := runtime.current()) is not None:
         if settings != Settings():
-            print("aegis-sdc: the options of `run` replace those of protect()", file=sys.stderr)
+            tell("aegis-sdc: the options of `run` replace those of protect()")
         return Guard(current, borrowed=True)
     return Guard(session.start(settings), borrowed=False)

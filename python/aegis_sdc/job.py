@@ -6,13 +6,13 @@ import contextlib
 import dataclasses
 import json
 import os
-import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from aegis_sdc import _native, seats
 from aegis_sdc._native import jobs
 from aegis_sdc.guard import WrongResult
+from aegis_sdc.log import tell
 
 ENVIRONMENT_VARIABLE = "AEGIS_SDC_MEMBERSHIP"
 
@@ -84,7 +84,7 @@ def join(out: str, given: int | None, *, stops: bool, rank: int | None) -> Membe
 
 
 def _refuse_restart() -> NoReturn:
-    print("aegis-sdc: this job computed a wrong result, so it is not restarted", file=sys.stderr)
+    tell("aegis-sdc: this job computed a wrong result, so it is not restarted")
     raise WrongResult
 
 

@@ -137,12 +137,12 @@ def test_samples_and_pickles_are_no_checkpoints(out, tmp_path):
     assert aegis_sdc.read_report(out)["checkpoints"] == 0
 
 
-def test_losing_the_run_directory_loses_no_checkpoint(out, tmp_path, capsys):
+def test_losing_the_run_directory_loses_no_checkpoint(out, tmp_path, capfd):
     with watching(out):
         shutil.rmtree(out)
         train(2, lambda state, steps: torch.save(state, tmp_path / str(steps)))
     assert (tmp_path / "2").exists()
-    assert capsys.readouterr().err.count("a checkpoint is not recorded") == 1
+    assert capfd.readouterr().err.count("a checkpoint is not recorded") == 1
 
 
 def test_only_the_newest_saves_are_kept(out, tmp_path):

@@ -7,6 +7,7 @@ import contextlib
 import multiprocessing
 import random
 import resource
+import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -118,6 +119,12 @@ def test_a_finding_outlasts_a_full_disk(processes, out, on_sdc, code):
     ]
     assert report["problems"] == []
     assert (report["steps"] == 6) == (on_sdc == "report")
+
+
+def test_the_launcher_keeps_the_exit_code_when_its_log_is_full(command):
+    with open("/dev/full", "w") as full:
+        line = command.line("run", "--", "sh", "-c", "exit 3")
+        assert subprocess.run(line, cwd=command.folder, stderr=full).returncode == 3
 
 
 @pytest.mark.parametrize("when", ["rate=1", "always"])

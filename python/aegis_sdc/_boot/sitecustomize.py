@@ -19,9 +19,9 @@ _FOLDER = os.path.dirname(os.path.abspath(__file__))
 
 
 def _protect() -> None:
-    try:
-        import contextlib
+    import contextlib
 
+    try:
         from aegis_sdc.pytorch import runtime, session
         from aegis_sdc.settings import Settings
 
@@ -32,9 +32,9 @@ def _protect() -> None:
         with contextlib.suppress(OSError):
             session.join_job(settings)
     except Exception as error:
-        sys.stderr.write(
-            f"aegis-sdc: warning: NOTHING IS BEING CHECKED in {sys.executable}: {error}\n"
-        )
+        warning = f"aegis-sdc: warning: NOTHING IS BEING CHECKED in {sys.executable}: {error}\n"
+        with contextlib.suppress(OSError):
+            os.write(2, warning.encode(errors="backslashreplace"))
 
 
 class _AfterTorchImport:

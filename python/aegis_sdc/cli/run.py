@@ -1,5 +1,4 @@
 import shutil
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
@@ -7,6 +6,7 @@ from typing import Annotated
 import typer
 
 from aegis_sdc.cli.errors import refuse
+from aegis_sdc.log import tell
 from aegis_sdc.report import read_runs, summarise
 from aegis_sdc.settings import Settings
 
@@ -29,7 +29,7 @@ def _metrics_writer(path: Path, out: str) -> Callable[[], None]:
             write()
         except Exception as error:
             if not warned:
-                print(f"aegis-sdc: warning: the metrics are stale: {error}", file=sys.stderr)
+                tell(f"aegis-sdc: warning: the metrics are stale: {error}")
             warned = True
 
     write()
@@ -103,5 +103,5 @@ def run(
         summary = summarise(job.report(), findings_shown=1)
     except RuntimeError as error:
         summary = f"aegis-sdc: no summary: {error}"
-    print(f"\n{summary}", file=sys.stderr)
+    tell(f"\n{summary}")
     return code

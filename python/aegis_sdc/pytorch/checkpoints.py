@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -13,6 +12,7 @@ import torch
 
 from aegis_sdc._native import jobs
 from aegis_sdc.guard import WrongResult
+from aegis_sdc.log import tell
 
 if TYPE_CHECKING:
     from aegis_sdc.pytorch.session import Session
@@ -87,7 +87,7 @@ class Checkpoints:
             yield
         except (OSError, TypeError) as error:
             if not self._warned:
-                print(f"aegis-sdc: warning: a checkpoint is not recorded: {error}", file=sys.stderr)
+                tell(f"aegis-sdc: warning: a checkpoint is not recorded: {error}")
             self._warned = True
 
 

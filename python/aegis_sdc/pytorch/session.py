@@ -6,7 +6,6 @@ import functools
 import multiprocessing.util
 import os
 import platform
-import sys
 import threading
 from typing import Any
 
@@ -14,6 +13,7 @@ import torch
 
 from aegis_sdc import _native, job, seats
 from aegis_sdc.guard import WrongResult
+from aegis_sdc.log import tell
 from aegis_sdc.pytorch import bubbles, compiled, runtime, savers, sensors, steps
 from aegis_sdc.pytorch.checkpoints import Checkpoints
 from aegis_sdc.pytorch.interception import hidden_from_compiler, timing_the_crossing
@@ -94,7 +94,7 @@ def start_on_first_use(settings: Settings) -> None:
                     start(settings)
                 except OSError as error:
                     runtime.starter = None
-                    print(f"aegis-sdc: warning: NOTHING IS BEING CHECKED: {error}", file=sys.stderr)
+                    tell(f"aegis-sdc: warning: NOTHING IS BEING CHECKED: {error}")
             return runtime.active
 
     _install()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 from collections.abc import Callable, Sequence
 from types import TracebackType
@@ -12,6 +11,7 @@ import torch
 
 from aegis_sdc._native import hook_time
 from aegis_sdc._native import recompute as native
+from aegis_sdc.log import tell
 from aegis_sdc.pytorch import runtime
 from aegis_sdc.pytorch.sensors.recompute import influences
 from aegis_sdc.pytorch.sensors.recompute.naming import Names
@@ -63,7 +63,7 @@ class Shield:
         if not Shield._warned:
             Shield._warned = True
             message = f"aegis-sdc: warning: a recomputation could not be checked: {error!r}"
-            print(message, file=sys.stderr)
+            tell(message)
         return True
 
 
