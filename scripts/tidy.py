@@ -50,7 +50,7 @@ def main() -> int:
     others = database / "Unity/others.cpp"
     pattern = re.compile(r"/(examples|no_cuda)/")
     others.write_text(
-        "".join(f'#include "{name}"\n' for name in sorted(left) if pattern.search(name))
+        "".join(f'#include "{name}"  // NOLINT\n' for name in sorted(left) if pattern.search(name))
     )
     entries.append(
         {"file": str(others), "directory": os.getcwd(), "command": command + str(others)}

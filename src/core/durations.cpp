@@ -36,7 +36,8 @@ void Typical::add(double value) {
 bool Durations::wants(Span span) {
   switch (span) {
     case Span::kExtra:
-      return ++extras_ <= kFirstTimings || !sparse_ || extras_ % kSparseInterval == 0;
+      ++extras_;
+      return extras_ <= kFirstTimings || !sparse_ || extras_ % kSparseInterval == 0;
     case Span::kReplacement:
       waiting_ |= ++replacements_ > next_pair_;
       return waiting_;

@@ -78,7 +78,7 @@ template <typename Value>
 std::optional<Value> peek(std::string_view input) {
   if (input.size() < sizeof(Value)) return std::nullopt;
   Value value;
-  std::memcpy(&value, input.data(), sizeof value);
+  input.copy(reinterpret_cast<char*>(&value), sizeof value);
   return value;
 }
 

@@ -63,6 +63,7 @@ TEST(ScoreFingerprint, NoTwoPlacesOfTheLongestBlockShareAnExponent) {
 
 TEST(ScoreFingerprint, WeightsOfABlockOf8192KeysAreAllDifferent) {
   std::vector<uint32_t> low;
+  low.reserve(kBlockQueries);
   for (int query = 0; query < kBlockQueries; ++query) low.push_back(weight<Axis::kQuery>(query));
   for (int key = 1; key < 8192; ++key) {
     const uint64_t factor = weight<Axis::kKey>(key);

@@ -64,7 +64,8 @@ void Votes::agree(Peer& peer, Pair& pair, const Look& mine, const Look& theirs, 
   }
   // Weights that are averaged now and then are equal, with gradients that are not.
   if (mine.gradient != theirs.gradient) pair.shares_gradients = false;
-  if (pair.agreements < kAgreements && ++pair.agreements == kAgreements) ++peer.replicas;
+  if (pair.agreements == kAgreements - 1) ++peer.replicas;
+  if (pair.agreements < kAgreements) ++pair.agreements;
   pair.was_replica |= pair.agreements == kAgreements;
   pair.last_equal = step;
   pair.weight = mine.weight;

@@ -66,7 +66,8 @@ int64_t words_for(const Problem& problem) {
 }
 
 const Passes& passes_for(DType dtype, const Passes& preferred) {
-  if (dtype == DType::kBFloat16 || !preferred.bf16_only) return preferred;
+  if (dtype == DType::kBFloat16 || !preferred.bf16_only)
+    return preferred;  // NOLINT(bugprone-return-const-ref-from-parameter): a member of the caller.
   return *std::ranges::find(available_passes(), false, &Passes::bf16_only);
 }
 

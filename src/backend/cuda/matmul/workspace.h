@@ -90,6 +90,7 @@ struct Workspace {
   [[nodiscard]] AEGIS_HD bool wanted() const { return present() && is_drawn(draw); }
   [[nodiscard]] AEGIS_HD int64_t chunks() const { return ceil_div(depth, chunk); }
 
+  // NOLINTBEGIN(bugprone-return-const-ref-from-parameter)
   /// For kernels. `given` are those of the job's ticket.
   [[nodiscard]] AEGIS_HD const Weights& row_weights(const Weights& given) const {
     return draw == nullptr ? given : all_weights[row_draw(draw->bits) % kWeightDraws];
@@ -97,6 +98,7 @@ struct Workspace {
   [[nodiscard]] AEGIS_HD const Weights& col_weights(const Weights& given) const {
     return draw == nullptr ? given : all_weights[col_draw(draw->bits) % kWeightDraws];
   }
+  // NOLINTEND(bugprone-return-const-ref-from-parameter)
 
   [[nodiscard]] AEGIS_HD double* a_band(int64_t batch, int64_t block_row) const {
     return a_sums + (batch * block_rows + block_row) * depth;
