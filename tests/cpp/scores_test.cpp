@@ -120,7 +120,8 @@ TEST_P(EachInstructionSet, TheDrawPicksGroupsAndChangesNoBit) {
   lane_.forward(call, ledger.get());
   lane_.backward(call, tables.get());
   EXPECT_EQ(tensors.result_bits(), unchecked);
-  const Judgement judgement = judgement_of({call.problem}, call.draw, ledger.get(), tables.get());
+  const Judgement judgement =
+      judgement_of({call.problem, kCpuArithmetic}, call.draw, ledger.get(), tables.get());
   for (int head = 0; head < 12; ++head) {
     EXPECT_EQ(judgement.scores[head], judgement.ledger.scores[head]);
     EXPECT_EQ(judgement.scores[head] != 0, call.draw.picks(head / 2));
@@ -129,9 +130,9 @@ TEST_P(EachInstructionSet, TheDrawPicksGroupsAndChangesNoBit) {
 
 class Fused : public testing::GuardTest {
  protected:
-  static void train(Guard& guard, int steps) {
+  static void train(Guard& guard, int steps, int64_t keys = 150) {
     FusedAttention attention(guard);
-    const Tensors tensors(DType::kBFloat16, 1, 150, 150, 64, true);
+    const Tensors tensors(DType::kBFloat16, 1, 150, keys, 64, true);
     for (int step = 0; step < steps; ++step) {
       attention.backward(tensors.call, attention.forward(tensors.call));
       guard.step();
@@ -149,9 +150,9 @@ TEST_F(Fused, AFlippedBitIsCorruptionAtItsStep) {
 
 TEST_F(Fused, AMismatchWithoutEvidenceIsOnlySuspect) {
   options().inject = "site=scores:forward,step=0,value=bit:0";
-  options().arena_bytes = 4096;
+  options().arena_bytes = 64 << 10;
   Guard guard(options());
-  train(guard, 1);
+  train(guard, 1, 600);
   EXPECT_EQ(testing::verdicts(guard), std::vector{Verdict::kSuspect});
 }
 
