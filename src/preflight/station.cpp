@@ -30,10 +30,10 @@ std::unique_ptr<Backend> start(Device device) {
 void validate(const Bench& bench) {
   if (bench.inject.empty()) return;
   const Drill drill = parse_drill(bench.inject);
-  if (drill.site == "attention") return;
+  if (drill.site == "attention" || drill.site == "scores") return;
   if ((drill.site != "matmul" && drill.site != "store") || !drill.part.empty())
     throw std::invalid_argument(
-        "bad drill: an offline test has only the sites matmul, store and attention");
+        "bad drill: an offline test has only the sites matmul, store, attention and scores");
 }
 
 Station::Station(const Bench& bench)

@@ -141,6 +141,9 @@ def test_a_bundle_replays(out, device, capsys, site):
     report = json.loads(capsys.readouterr().out)
     assert (code, report["result"]) == (0, "passed")
     assert [e["tensor"] for e in report["saved"]["elements"]] == ["S" if "scores" in site else "dV"]
+    drill = f"site={site},step=1,value=add:30"
+    code = replay(out / guard.findings[0]["evidence"], runs=3, as_json=True, inject=drill)
+    assert (code, json.loads(capsys.readouterr().out)["wrong_runs"]) == (1, 1)
 
 
 def compile_for(device, function, **options):

@@ -1,11 +1,15 @@
 // Rows of the program's tensors, their packed forms, and the products of those.
 
+constexpr int kLineWords = 16;
+
 class Workspace {
  public:
   explicit Workspace(float* memory) : next_(memory) {}
 
   /// One more cache line keeps equal places of different tiles out of each other's cache sets.
-  float* take(int64_t words) { return std::exchange(next_, next_ + round_up(words, 16) + 16); }
+  float* take(int64_t words) {
+    return std::exchange(next_, next_ + round_up(words, kLineWords) + kLineWords);
+  }
 
  private:
   float* next_;
@@ -124,6 +128,13 @@ struct Left {
       Floats sums[kMicroRows][kMicroVectors] = {};
       const float* a = left.data + row * left.row_stride;
       const float* b = right + col;
+      // The gradients of a long sequence's keys do not fit in the cache.
+#pragma GCC unroll 4
+      for (int r = 0; r < kMicroRows; ++r) {
+#pragma GCC unroll 4
+        for (int c = 0; c < kMicroVectors * kLanes; c += kLineWords)
+          __builtin_prefetch(out + (row + r) * cols + col + c);
+      }
       for (int64_t step = 0; step < depth; ++step, a += left.step, b += cols) {
 #pragma GCC unroll 4
         for (int r = 0; r < kMicroRows; ++r) {
