@@ -107,9 +107,8 @@ def unguarded() -> Iterator[None]:
 
 
 def race(options: argparse.Namespace, tensors: Sequence[Tensor], starts: Tensor | None) -> Row:
-    longest = 0 if starts is None else int(starts.diff().max())
     ours = functools.partial(
-        aegis_sdc.fused_attention, is_causal=options.causal, query_starts=starts, longest=longest
+        aegis_sdc.fused_attention, is_causal=options.causal, query_starts=starts
     )
     flash = by_pytorch(RIVALS["flash"], options.causal, starts)
     rivals = {"flash": (flash, tensors)}
@@ -241,7 +240,7 @@ def noise(options: argparse.Namespace) -> Iterator[Row]:
                 grad,
                 *operators.backward_results(grad, q, k, v),
             )
-            call = native.Call((q, k, v, *results), rule.scale, rule.right == 0, (), 0)
+            call = native.Call((q, k, v, *results), rule.scale, rule.right == 0, ())
             found.append(operators.unguarded_kernels().measure(call))
         assert not any(each.mismatches for each in found)
         worst = map(max, zip(*(each.identities for each in found), strict=True))

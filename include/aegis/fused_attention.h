@@ -12,10 +12,7 @@ namespace aegis {
 /// Tensors are bf16 or fp16 with 64 or 128 contiguous channels, and `lse` is fp32 with contiguous
 /// queries. The rule has a positive scale and, for a causal mask, `right = 0`. A forward pass needs
 /// no gradients. `own_forward` says that a backward pass has the forward pass's very memory.
-struct FusedCall : Attention {
-  /// If not zero, no packed sequence has more queries or keys than this.
-  int64_t longest = 0;
-};
+struct FusedCall : Attention {};
 
 /// What the checks see in one call. An identity's residual is given over its tolerance.
 struct FusedResiduals {

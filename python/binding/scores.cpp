@@ -39,7 +39,7 @@ const int32_t* offsets_of(nb::handle tensor) {
 
 /// `starts` is empty, or has two equally long, contiguous int32 vectors on the tensors' device.
 void make_call(FusedCall* self, const nb::tuple& tensors, double scale, bool causal,
-               const nb::tuple& starts, int64_t longest) {
+               const nb::tuple& starts) {
   FusedCall call;
   for (size_t index = 0; index < std::min(tensors.size(), std::size(kFusedTensors)); ++index) {
     const auto view = view_of(tensors[index]);
@@ -48,7 +48,6 @@ void make_call(FusedCall* self, const nb::tuple& tensors, double scale, bool cau
   }
   call.rule.scale = scale;
   call.rule.right = causal ? 0 : -1;
-  call.longest = longest;
   if (starts.size() == 2) {
     call.packing = {offsets_of(starts[0]), offsets_of(starts[1]),
                     static_cast<int64_t>(nb::len(nb::handle(starts[0]))) - 1};

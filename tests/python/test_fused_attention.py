@@ -113,13 +113,11 @@ def test_wrong_arguments_are_named(device):
         grad[0].sum().backward()
 
 
-@pytest.mark.parametrize(
-    ("starts", "longest"), [([0, 9], 0), ([-1, 8], 0), ([0, 6, 3, 8], 0), ([0], 0), ([0, 2, 8], 5)]
-)
-def test_wrong_offsets_in_host_memory_are_refused(starts, longest):
+@pytest.mark.parametrize("starts", [[0, 9], [-1, 8], [0, 6, 3, 8], [0]])
+def test_wrong_offsets_in_host_memory_are_refused(starts):
     starts = torch.tensor(starts, dtype=torch.int32)
     with pytest.raises(ValueError, match="cannot take this call"):
-        fused_attention(*tensors("cpu", 8)[:3], query_starts=starts, longest=longest)
+        fused_attention(*tensors("cpu", 8)[:3], query_starts=starts)
 
 
 def test_only_a_guard_that_asks_changes_the_kernel(out, device):

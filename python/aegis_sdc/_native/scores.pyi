@@ -14,7 +14,6 @@ class Call:
         scale: float,
         causal: bool,
         starts: tuple[torch.Tensor, ...],
-        longest: int,
         /,
     ) -> None: ...
 

@@ -1,7 +1,6 @@
 #include "sensors/scores/call.h"
 
 #include <algorithm>
-#include <ranges>
 #include <span>
 #include <stdexcept>
 
@@ -29,15 +28,12 @@ namespace {
 using namespace attention;  // NOLINT(google-build-using-namespace)
 
 /// Reads the offsets, so they must be in host memory.
-const char* fault_in_offsets(const Problem& problem, int64_t longest) {
+const char* fault_in_offsets(const Problem& problem) {
   for (const auto& [first, rows] : {std::pair{problem.packing.query_starts, problem.queries},
                                     std::pair{problem.packing.key_starts, problem.keys}}) {
     const std::span starts(first, problem.sequences() + 1);
     if (starts.front() < 0 || starts.back() > rows || !std::ranges::is_sorted(starts))
       return "the starts of sequences must ascend, and lie within their tensor";
-    for (const auto [start, end] : starts | std::views::pairwise) {
-      if (longest > 0 && end - start > longest) return "a sequence is longer than `longest`";
-    }
   }
   return nullptr;
 }
@@ -57,7 +53,6 @@ const char* obstacle_of(const FusedCall& call, Pass pass) {
   }
   if (call.lse.dtype != DType::kFloat32 || (problem.queries > 1 && call.lse.strides[2] != 1))
     return "the log-sum-exp must be fp32, with contiguous queries";
-  if (call.longest < 0) return "the longest sequence cannot be negative";
   for (int part = 0; part < (pass == Pass::kForward ? kDQ : kParts); ++part) {
     const TensorView& tensor = call.*kMembers[part];
     if (part != kBias && part != kLse && !FusedAttention::can_address(tensor))
@@ -68,7 +63,7 @@ const char* obstacle_of(const FusedCall& call, Pass pass) {
       return "the results of a packed call must have no gaps";
   }
   const bool readable = problem.packed() && call.q.device.kind == DeviceKind::kCpu;
-  return readable ? fault_in_offsets(problem, call.longest) : nullptr;
+  return readable ? fault_in_offsets(problem) : nullptr;
 }
 
 }  // namespace
@@ -81,9 +76,7 @@ Call call_of(FusedCall call, Pass pass) {
   }
   if (const char* reason = obstacle_of(call, pass))
     throw std::invalid_argument(concat("fused attention cannot take this call: ", reason));
-  const Problem problem = problem_of(call);
-  const int64_t longest = problem.packed() && call.longest > 0 ? call.longest : INT64_MAX;
-  return {problem, least(problem.queries, longest), least(problem.keys, longest), {}, {}};
+  return {problem_of(call), {}, {}};
 }
 
 uint64_t shape_of(const Problem& problem) {

@@ -130,7 +130,7 @@ class Checker final : public Sensor {
     if (record.site == nullptr || injector.aims_at("scores") || injector.aims_at("attention"))
       return {};
     const uint64_t form = hash_of(pass, call.causal(), call.problem.packed(),
-                                  std::bit_width(static_cast<uint64_t>(call.most_keys)));
+                                  std::bit_width(static_cast<uint64_t>(call.problem.keys)));
     return session_.governor().time_span(checked ? Span::kReplacement : Span::kBaseline,
                                          *record.site, attention::flops_of(call.problem), form);
   }

@@ -90,9 +90,6 @@ struct Ledger {
 
 struct Call {
   Problem problem;
-  /// No sequence is longer than these.
-  int64_t most_queries = 0;
-  int64_t most_keys = 0;
   Draw draw;
   Strike strike;
   /// For the replay of one group: the call that it was part of, in the host's memory. The size of

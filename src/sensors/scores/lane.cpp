@@ -114,8 +114,8 @@ void Probe::run(const Lane& lane, const Strike& in_forward, const Strike& in_bac
   const Problem& problem = ticket_.problem;
   const int64_t words = std::ssize(words_);
   const auto memory = lane.zeros(words);
-  lane.forward({problem, problem.queries, problem.keys, kEverything, in_forward}, memory.get());
-  lane.backward({problem, problem.queries, problem.keys, kEverything, in_backward, original},
+  lane.forward({problem, kEverything, in_forward}, memory.get());
+  lane.backward({problem, kEverything, in_backward, original},
                 memory.get() + Ledger::words(problem));
   if (copy_ == Copy::kWait)
     return lane.backend.download(words_.data(), memory.get(), words * kWord, lane.stream);

@@ -99,16 +99,18 @@ class Exercise {
   }
 
  private:
-  void upload(Part part, const Matrices& source, int64_t first_row, int exponent) {
+  /// Repeats the source in each block up to `last_row`, so that those before it do real work too.
+  void upload(Part part, const Matrices& source, int64_t last_row, int exponent) {
     const double largest = format_of(source.dtype).max;
     const HostMatrices scaled(source);
     for_each_position(source, [&](Position at) {
       store_value(scaled.view().address(at), source.dtype,
                   std::clamp(std::ldexp(source.value(at), exponent), -largest, largest));
     });
-    station_.upload(
-        group_.view(part).part({0, first_row, 0}, source.batch, source.rows, source.cols),
-        scaled.view());
+    for (int64_t row = 0; row <= last_row; row += kBlockQueries) {
+      station_.upload(group_.view(part).part({0, row, 0}, source.batch, source.rows, source.cols),
+                      scaled.view());
+    }
   }
 
   void compute(Drills& drills) {

@@ -95,16 +95,14 @@ void ScoresRig::make(const Shape& shape) {
 void ScoresRig::forward(scores::Draw draw, const scores::Strike& strike) {
   ledger_words_.assign(scores::Ledger::words(problem_), 0);
   ledger_ = scores::Ledger::at(ledger_words_.data(), problem_);
-  fused_->forward({{problem_, shape_.queries, shape_.keys, draw, strike},
-                   draw.any() ? ledger_ : scores::Ledger{}},
-                  nullptr);
+  fused_->forward({{problem_, draw, strike}, draw.any() ? ledger_ : scores::Ledger{}}, nullptr);
 }
 
 void ScoresRig::backward(scores::Draw draw, const scores::Strike& strike) {
   backward_prints_.assign(scores::Ledger::slots(problem_), 0);
   sums_.assign(problem_.groups() * kSums * problem_.width, 0);
   notes_.assign(problem_.groups(), 0);
-  scores::Backward call{{problem_, shape_.queries, shape_.keys, draw, strike}};
+  scores::Backward call{{problem_, draw, strike}};
   if (draw.any()) call = {call, backward_prints_.data(), sums_.data(), notes_.data()};
   fused_->backward(call, nullptr);
 }

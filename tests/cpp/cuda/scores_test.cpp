@@ -78,7 +78,7 @@ TEST_F(CudaScores, SharesOutTheHeadsOfFewTilesAndRepeatsThatInAReplay) {
     problem_.batch = 1;
     backward({});
     EXPECT_NE(bits_of({kDK, kDV}), original_bits);
-    fused_->backward({{problem_, shape_.queries, shape_.keys, {}, {}, &original}}, nullptr);
+    fused_->backward({{problem_, {}, {}, &original}}, nullptr);
     EXPECT_EQ(bits_of({kDK, kDV}), original_bits);
   }
 }

@@ -18,7 +18,6 @@ def fused_attention(
     scale: float | None = None,
     query_starts: Tensor | None = None,
     key_starts: Tensor | None = None,
-    longest: int = 0,
 ) -> Tensor:
     """Attention on kernels that check their own work while a guard is open.
 
@@ -26,13 +25,13 @@ def fused_attention(
     and values may have fewer heads. With `is_causal`, query i sees keys 0 to i.
 
     For packed sequences, the batch is 1 and `query_starts` holds their cumulative lengths, from 0,
-    as int32 on the device. `key_starts` defaults to the same. `longest`, if given, must be at least
-    the longest sequence, and saves time on a GPU. Rows outside every sequence come out as zeros.
+    as int32 on the device. `key_starts` defaults to the same. Rows outside every sequence come out
+    as zeros.
 
     Raises ValueError for other forms. Where our kernels cannot run, PyTorch's do.
     """
     key_starts = query_starts if key_starts is None else key_starts
-    out: Tensor = _operator(query, key, value, scale, is_causal, query_starts, key_starts, longest)
+    out: Tensor = _operator(query, key, value, scale, is_causal, query_starts, key_starts)
     return out
 
 
@@ -44,7 +43,6 @@ def _choose(
     causal: bool,
     query_starts: Tensor | None,
     key_starts: Tensor | None,
-    longest: int,
 ) -> Tensor:
     if torch.is_autocast_enabled(device := q.device.type):
         q, k, v = (tensor.to(torch.get_autocast_dtype(device)) for tensor in (q, k, v))
@@ -56,7 +54,7 @@ def _choose(
     reason = forms.hindrance(q, k, v)
     forms.tag_compiler_caches(q)
     if reason is None:
-        return operators.attend(q, k, v, scale, causal, query_starts, key_starts, longest)
+        return operators.attend(q, k, v, scale, causal, query_starts, key_starts)
     out = _by_pytorch(q, k, v, scale, causal, query_starts, key_starts)
     # Where PyTorch's function is routed, it counts the call itself.
     return out if forms.is_asked_for() else forms.count_fallback(out, reason)
@@ -89,7 +87,7 @@ def _by_pytorch(
 # As an operator, the choice is made once for each compiled graph, and Dynamo does not look inside.
 operators.library.define(
     "attention(Tensor q, Tensor k, Tensor v, float? scale, bool causal, Tensor? query_starts, "
-    "Tensor? key_starts, SymInt longest) -> Tensor"
+    "Tensor? key_starts) -> Tensor"
 )
 operators.library.impl("attention", hidden_from_compiler(_choose), "CompositeImplicitAutograd")
 _operator = torch.ops.aegis_sdc.attention.default

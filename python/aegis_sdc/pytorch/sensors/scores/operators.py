@@ -14,7 +14,7 @@ from aegis_sdc._native import scores as native
 from aegis_sdc.pytorch import runtime
 from aegis_sdc.pytorch.interception import hidden_from_compiler
 
-_FORM = "float scale, bool causal, Tensor? query_starts, Tensor? key_starts, SymInt longest"
+_FORM = "float scale, bool causal, Tensor? query_starts, Tensor? key_starts"
 
 
 class Forward:
@@ -90,14 +90,13 @@ def _forward(
     causal: bool,
     query_starts: Tensor | None,
     key_starts: Tensor | None,
-    longest: int,
     checked: bool,
 ) -> tuple[Tensor, Tensor]:
     kernels = current_kernels()
     out, lse = forward_results(q)
     tensors = (*map(_addressable, (q, k, v)), out, lse)
     starts = _starts(q, query_starts, key_starts)
-    call = native.Call(tensors, scale, causal, starts, longest)
+    call = native.Call(tensors, scale, causal, starts)
     if checked and (session := runtime.active) is not None:
         Forward(kernels.forward(call, *session.locate()), (q, k, v, out), lse)
     else:
@@ -116,14 +115,13 @@ def _backward(
     causal: bool,
     query_starts: Tensor | None,
     key_starts: Tensor | None,
-    longest: int,
     first_number: int,
 ) -> tuple[Tensor, ...]:
     kernels = current_kernels()
     grads = backward_results(grad_out, q, k, v)
     tensors = (*map(_addressable, (q, k, v, out)), lse.contiguous(), _addressable(grad_out), *grads)
     starts = _starts(q, query_starts, key_starts)
-    call = native.Call(tensors, scale, causal, starts, longest)
+    call = native.Call(tensors, scale, causal, starts)
     forward = Forward.by_result.get(lse.untyped_storage())
     first = Forward.by_number.get(first_number)
     call.same_memory = forward is not None and forward.used((q, k, v, out))
@@ -132,7 +130,7 @@ def _backward(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, ctx.scale, ctx.causal, query_starts, key_starts, ctx.longest, _ = inputs
+    q, k, v, ctx.scale, ctx.causal, query_starts, key_starts, _ = inputs
     out, lse = output
     ctx.mark_non_differentiable(lse)
     ctx.set_materialize_grads(False)
@@ -143,11 +141,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, _: object) -> tuple[Tensor | None, ...]:
     if grad_out is None:
-        return (None,) * 9
+        return (None,) * 8
     *tensors, query_starts, key_starts = ctx.saved_tensors
-    form = ctx.scale, ctx.causal, query_starts, key_starts, ctx.longest
+    form = ctx.scale, ctx.causal, query_starts, key_starts
     grads = backward(grad_out, *tensors, *form, ctx.first.number if ctx.first else 0)
-    return *grads, *(None,) * 6
+    return *grads, *(None,) * 5
 
 
 def _refuse_second_derivative(*_: object) -> None:
@@ -195,10 +193,9 @@ def attend(
     causal: bool,
     query_starts: Tensor | None = None,
     key_starts: Tensor | None = None,
-    longest: int = 0,
 ) -> Tensor:
     """Takes tensors as (batch, heads, positions, channels)."""
     scale = int(q.shape[-1]) ** -0.5 if scale is None else scale
-    form = scale, causal, query_starts, key_starts, longest
+    form = scale, causal, query_starts, key_starts
     out: Tensor = forward(q, k, v, *form, needs_gradient(q, k, v))[0]
     return out

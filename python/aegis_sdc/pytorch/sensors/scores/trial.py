@@ -85,7 +85,7 @@ def _our_results(
     q, k, v, grad = (_in_batch_of(1 if starts else 2, tensor) for tensor in inputs)
     out, lse = operators.forward_results(q)
     grads = operators.backward_results(grad, q, k, v)
-    call = native.Call((q, k, v, out, lse, grad, *grads), q.shape[-1] ** -0.5, causal, starts, 0)
+    call = native.Call((q, k, v, out, lse, grad, *grads), q.shape[-1] ** -0.5, causal, starts)
     if starts:
         kernels.infer(call)
         kernels.backward(call, None, None)
