@@ -69,9 +69,9 @@ def _by_pytorch(
     query_starts: Tensor | None,
     key_starts: Tensor | None,
 ) -> Tensor:
-    def attend(*tensors: Tensor) -> Tensor:
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         attention = torch.nn.functional.scaled_dot_product_attention
-        return attention(*tensors, is_causal=causal, scale=scale, enable_gqa=True)
+        return attention(query, key, value, is_causal=causal, scale=scale, enable_gqa=True)
 
     if query_starts is None or key_starts is None:
         return attend(q, k, v)
