@@ -41,7 +41,7 @@ def take_round(
     few milliseconds and all meet the same drift. On a GPU they take turns."""
     names = list(variants)
     names = names[turn % len(names) :] + names[: turn % len(names)]
-    results = {}
+    results: dict[str, Step] = {}
     for group in [names] if plan.machine.device == "cpu" else [[name] for name in names]:
         for name in group:
             variants[name].begin(steps, peer_checks=peer_checks)

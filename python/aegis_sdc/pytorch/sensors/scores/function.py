@@ -73,7 +73,7 @@ def _by_pytorch(
 ) -> Tensor:
     def attend(*tensors: Tensor) -> Tensor:
         attention = torch.nn.functional.scaled_dot_product_attention
-        return attention(*tensors, is_causal=causal, scale=scale, enable_gqa=True)
+        return attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)
 
     if query_starts is None or key_starts is None:
         return attend(q, k, v)
