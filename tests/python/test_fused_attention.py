@@ -177,7 +177,11 @@ def test_kernels_that_disagree_with_pytorchs_are_not_used(out, device, monkeypat
         packed = both_passes(
             fused_attention, given, is_causal=True, query_starts=starts_of([150], device)
         )
+        halves = fused_attention(
+            *given[:3], is_causal=True, query_starts=starts_of([75, 75], device)
+        )
     assert same_bits(packed[2], own[2])
+    assert same_bits(halves[:, :, 75:], sdpa(*(tensor[:, :, 75:] for tensor in given[:3])))
     assert scores_coverage(guard)["checked"] == 0
     assert "differs from PyTorch's" in str(guard.report()["warnings"])
 
