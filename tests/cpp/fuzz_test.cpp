@@ -3,6 +3,7 @@
 #include <sys/socket.h>
 
 #include <deque>
+#include <deque>
 #include <fstream>
 #include <thread>
 
