@@ -63,5 +63,26 @@ TEST_F(StoreVerdict, TheFlagAloneProvesNothing) {
     EXPECT_EQ(ruling(route, right_, &right_).verdict, std::nullopt);
 }
 
+TEST_F(StoreVerdict, ABiasThatChangedBetweenTheRowsOfItsCopyBlamesNoDevice) {
+  Matrix copy(DType::kBFloat16, kStoredSide, kStoredSide);
+  Matrices bias = right_.matrices();
+  bias.row_stride = 0;
+  copy.set([](Position at) { return static_cast<double>(at.col); });
+  EXPECT_FALSE(is_torn(bias, copy.matrices()));
+  copy.set([](Position at) { return at.row < 5 ? 100.0 : 200.0; });
+  EXPECT_TRUE(is_torn(bias, copy.matrices()));
+  EXPECT_FALSE(is_torn(right_.matrices(), copy.matrices()));
+
+  const Operands block{a_.matrices(), b_.matrices(), copy.matrices(), right_.matrices(), {}};
+  const Reference reference(block, flag_.ticket);
+  const std::vector<Observation> replays(2, {{}, right_.matrices(), {}});
+  Trail trail{flag_, block, reference, replays};
+  EXPECT_EQ(rule(trail).verdict, kReproducible);
+  trail.torn = true;
+  EXPECT_EQ(rule(trail).verdict, kSuspect);
+  trail.writes_may_race = true;
+  EXPECT_EQ(rule(trail).verdict, kUnrepeatable);
+}
+
 }  // namespace
 }  // namespace aegis::testing

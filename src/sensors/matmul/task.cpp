@@ -82,7 +82,10 @@ MatmulTask::MatmulTask(Session& session, Executor& executor, RoundOffRecord& rec
   if (flag.ticket.route == Route::kWide) {
     whole.accumulator = Matrices::dense(out.data, DType::kFloat32, out.batch, out.rows, out.cols);
   }
-  block_ = PackedBlock(block_of(whole, flag.block), evidence).parts;
+  const Operands source = block_of(whole, flag.block);
+  block_ = PackedBlock(source, evidence).parts;
+  torn_ = is_torn(source.a, block_.a) || is_torn(source.b, block_.b) ||
+          is_torn(source.addend, block_.addend);
 }
 
 std::optional<Outcome> MatmulTask::examine() {
@@ -177,7 +180,7 @@ Outcome MatmulTask::conclude(bool replayed) {
   const bool strong = record_.is_strong(flag_) && !may_race;
   Ruling ruling;
   if (reference_) {
-    ruling = rule({flag_, block_, *reference_, replays, may_race, strong, site_.raced});
+    ruling = rule({flag_, block_, *reference_, replays, may_race, strong, site_.raced, torn_});
   } else if (strong) {
     ruling = {
         Verdict::kSuspect,

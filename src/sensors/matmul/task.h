@@ -63,6 +63,7 @@ class MatmulTask : public Task {
   Site& site_;
   /// The copy in the arena, unless it was lost.
   Operands block_;
+  bool torn_ = false;
   std::optional<Reference> reference_;
   double urgency_ = 0;
   std::optional<Readback<Runs>> runs_;

@@ -1,8 +1,10 @@
 #include "sensors/matmul/verdict.h"
 
 #include <algorithm>
+#include <unordered_map>
 
 #include "core/text.h"
+#include "sensors/matmul/call.h"
 #include "sensors/matmul/tensor_core.h"
 
 namespace aegis {
@@ -71,6 +73,14 @@ Ruling raced(const BlockMask& elements) {
           "The result does not fit the operands as they were just afterwards. Another thread or "
           "process of this "
           "program may write them while they are in use, so such differences prove nothing here.",
+          elements};
+}
+
+Ruling operands_changed(const Trail& trail, const BlockMask& elements) {
+  if (trail.writes_may_race) return raced(elements);
+  return {Verdict::kSuspect,
+          "A matmul's operands were not the same just after it as during it. Either memory "
+          "changed, or the program writes them from another stream.",
           elements};
 }
 
@@ -184,13 +194,7 @@ Ruling rule_on_clean_replays(const Trail& trail, const Observation& original,
   const Observation& replay = trail.replays[0];
   const BlockMask changed = differing(original, replay);
   const Shift shift(original.sums, replay.sums, trail.flag.ticket.tolerance);
-  if (shift.inputs && (shift.result || wrong.any())) {
-    if (trail.writes_may_race) return raced(changed);
-    return {Verdict::kSuspect,
-            "A matmul's operands were not the same just after it as during it. Either memory "
-            "changed, or the program writes them from another stream.",
-            changed};
-  }
+  if (shift.inputs && (shift.result || wrong.any())) return operands_changed(trail, changed);
   if (wrong.any()) {
     return blame(trail, changed | wrong,
                  concat("A matmul got ", count_of(changed | wrong),
@@ -232,12 +236,23 @@ Ruling rule_on_clean_replays(const Trail& trail, const Observation& original,
 
 }  // namespace
 
+bool is_torn(const Matrices& source, const Matrices& copy) {
+  if (!source.present() || is_writable(source)) return false;
+  std::unordered_map<const void*, uint64_t> seen;
+  bool torn = false;
+  for_each_position(copy, [&](Position at) {
+    torn |= seen.try_emplace(source.address(at), copy.bits(at)).first->second != copy.bits(at);
+  });
+  return torn;
+}
+
 Ruling rule(const Trail& trail) {
   const Observation original{trail.flag.sums, trail.block.out, trail.block.accumulator};
   const auto wrong_in = [&](const Observation& run) {
     return trail.reference.wrong(run.out, run.accumulator);
   };
   const BlockMask wrong = wrong_in(original);
+  if (trail.torn) return operands_changed(trail, wrong);
   if (trail.replays.empty()) return rule_without_replay(trail, wrong);
 
   const BlockMask first = wrong_in(trail.replays[0]);

@@ -29,6 +29,8 @@ struct Trail {
   bool strong = false;
   /// Whether it is known to do so at this very site.
   bool site_raced = false;
+  /// Whether the copy of an operand `is_torn`. A replay cannot give such operands to the kernel.
+  bool torn = false;
 };
 
 struct Ruling {
@@ -40,6 +42,10 @@ struct Ruling {
   /// Whether the output that training went on with is known to be right.
   bool result_was_right = false;
 };
+
+/// Whether the copy has two values for one address of its source, as when a bias is written while
+/// it is copied for each row. Only the layout of `source` is used.
+bool is_torn(const Matrices& source, const Matrices& copy);
 
 Ruling rule(const Trail& trail);
 
