@@ -113,13 +113,11 @@ def test_wrong_arguments_are_named(device):
         grad[0].sum().backward()
 
 
-@pytest.mark.parametrize(
-    ("starts", "longest"), [([0, 9], 0), ([-1, 8], 0), ([0, 6, 3, 8], 0), ([0], 0), ([0, 2, 8], 5)]
-)
-def test_wrong_offsets_in_host_memory_are_refused(starts, longest):
+@pytest.mark.parametrize("starts", [[0, 9], [-1, 8], [0, 6, 3, 8], [0]])
+def test_wrong_offsets_in_host_memory_are_refused(starts):
     starts = torch.tensor(starts, dtype=torch.int32)
     with pytest.raises(ValueError, match="cannot take this call"):
-        fused_attention(*tensors("cpu", 8)[:3], query_starts=starts, longest=longest)
+        fused_attention(*tensors("cpu", 8)[:3], query_starts=starts)
 
 
 def test_only_a_guard_that_asks_changes_the_kernel(out, device):
@@ -179,7 +177,11 @@ def test_kernels_that_disagree_with_pytorchs_are_not_used(out, device, monkeypat
         packed = both_passes(
             fused_attention, given, is_causal=True, query_starts=starts_of([150], device)
         )
+        halves = fused_attention(
+            *given[:3], is_causal=True, query_starts=starts_of([75, 75], device)
+        )
     assert same_bits(packed[2], own[2])
+    assert same_bits(halves[:, :, 75:], sdpa(*(tensor[:, :, 75:] for tensor in given[:3])))
     assert scores_coverage(guard)["checked"] == 0
     assert "differs from PyTorch's" in str(guard.report()["warnings"])
 
