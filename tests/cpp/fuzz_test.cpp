@@ -3,7 +3,6 @@
 #include <sys/socket.h>
 
 #include <deque>
-#include <deque>
 #include <fstream>
 #include <thread>
 
