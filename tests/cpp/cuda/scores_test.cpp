@@ -83,6 +83,21 @@ TEST_F(CudaScores, SharesOutTheHeadsOfFewTilesAndRepeatsThatInAReplay) {
   }
 }
 
+TEST_F(CudaScores, ReplaysOneHeadOfACallWhoseHeadsWereSharedOut) {
+  machine.clusters = 1;
+  start();
+  make({.batch = 2, .heads = 3, .queries = 40, .keys = 40});
+  ASSERT_EQ(gpu::flash::ways_for(problem_, backend_->identity().sms), 2);
+  forward();
+  const attention::Problem original = problem_;
+  problem_.batch = problem_.heads = 1;
+  backward({});
+  const auto alone = bits_of({kDK, kDV});
+  store_value(view(kDK).address({}), shape_.dtype, NAN);
+  fused_->backward({{problem_, {}, {}, &original}}, nullptr);
+  EXPECT_EQ(bits_of({kDK, kDV}), alone);
+}
+
 TEST_F(CudaScores, MasksUnequalLengths) {
   expect_right({.queries = 300, .keys = 129});
   expect_right({.width = 128, .queries = 65, .keys = 260});

@@ -67,11 +67,12 @@ void load_main(void (*kernel)(Params)) {
 }
 
 template <typename Params>
-void launch_main(void (*kernel)(Params), int ctas, Stream stream, const Params& params) {
+void launch_main(void (*kernel)(Params), int ctas, Stream stream, const Params& params,
+                 bool starts_early) {
   cudaLaunchAttribute attribute = early_start();
   cudaLaunchConfig_t config{};
   config.attrs = &attribute;
-  config.numAttrs = 1;
+  config.numAttrs = starts_early ? 1 : 0;
   config.gridDim = dim3(ctas);
   config.blockDim = dim3(kCtaThreads);
   config.dynamicSmemBytes = kSharedBytes;
@@ -82,7 +83,8 @@ void launch_main(void (*kernel)(Params), int ctas, Stream stream, const Params& 
 class HopperKernels final : public scores::Kernels {
  public:
   HopperKernels(Backend& backend, Host& host)
-      : host_(host),
+      : backend_(backend),
+        host_(host),
         device_(backend.device()),
         sms_(backend.identity().sms),
         context_(device_.index) {
@@ -118,14 +120,16 @@ class HopperKernels final : public scores::Kernels {
     const Target target = call.strike.target;
     const bool drill = target == Target::kScores || target == Target::kO;
     launch_main((drill ? forward_drill_kernel : forward_kernel)(Variant::of(problem)),
-                std::min(sms_, p.schedule.turns()), stream, p);
+                std::min(sms_, p.schedule.turns()), stream, p, may_start_early(stream));
   }
 
   void backward(const scores::Backward& call, Stream stream) override {
     const Problem& problem = call.problem;
     require_small(problem);
     const int64_t rows = scores::Ledger::slots(problem) * kTile;
-    const int ways = ways_for(call.original != nullptr ? *call.original : problem, sms_);
+    // The replay of a block has a single head, and a CTA with none would wait for ever.
+    const int ways = std::min(ways_for(call.original != nullptr ? *call.original : problem, sms_),
+                              static_cast<int>(problem.heads / problem.kv_heads));
     const Schedule schedule(problem, Schedule::Of::kKeys, static_cast<int>(ceil_div(sms_, ways)));
     const int64_t shared_tiles = ways > 1 ? schedule.turns() : 0;
     const int64_t share_floats = shared_tiles * ways * 2 * kTile * problem.width;
@@ -156,16 +160,17 @@ class HopperKernels final : public scores::Kernels {
         .ways = ways};
     QueryParams by_query{call, {problem, Schedule::Of::kQueries, sms_}, workspace, p.scale};
     if (ways > 1) launch_fill(workspace.arrivals, 0, shared_tiles * sizeof(int), stream);
-    launch_prepare(by_query, stream);
+    const bool early = may_start_early(stream);
+    launch_prepare(by_query, stream, early);
     const Target target = call.strike.target;
     const bool drill = target == Target::kScores || target == Target::kDK || target == Target::kDV;
     launch_main((drill ? backward_drill_kernel : backward_kernel)(Variant::of(problem)),
-                schedule.turns() * ways, stream, p);
+                schedule.turns() * ways, stream, p, early);
     if (target == Target::kDQ) {
       launch_grid(grad_q_drill_kernel(), by_query.schedule.turns(), stream, by_query);
       by_query.scale = 1;
     }
-    launch_finish(by_query, stream);
+    launch_finish(by_query, stream, early);
   }
 
   void judge(const scores::Judgement& judgement, Stream stream) override {
@@ -174,6 +179,10 @@ class HopperKernels final : public scores::Kernels {
   }
 
  private:
+  /// Older drivers cannot capture an early start.
+  bool may_start_early(Stream stream) { return !backend_.capturing(stream); }
+
+  Backend& backend_;
   Host& host_;
   Device device_;
   int sms_;

@@ -16,9 +16,9 @@ void load_row_kernels();
 
 /// Sets up the workspace: each query's statistics, and a dQ of zero. Takes the identities' sums
 /// over O and dO.
-void launch_prepare(const QueryParams& p, Stream stream);
+void launch_prepare(const QueryParams& p, Stream stream, bool starts_early);
 /// Rounds and stores dQ, and takes the identities' sums over Q and dQ.
-void launch_finish(const QueryParams& p, Stream stream);
+void launch_finish(const QueryParams& p, Stream stream, bool starts_early);
 
 /// Scales dQ in the workspace, and applies the call's strike to it.
 using StrikeKernel = void (*)(QueryParams);

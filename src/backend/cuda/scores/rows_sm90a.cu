@@ -292,12 +292,14 @@ void load_row_kernels() {
   }
 }
 
-void launch_prepare(const QueryParams& p, Stream stream) {
-  launch_grid(prepare_kernel_for(Variant::of(p.call.problem)), p.schedule.turns(), stream, p, true);
+void launch_prepare(const QueryParams& p, Stream stream, bool starts_early) {
+  launch_grid(prepare_kernel_for(Variant::of(p.call.problem)), p.schedule.turns(), stream, p,
+              starts_early);
 }
 
-void launch_finish(const QueryParams& p, Stream stream) {
-  launch_grid(finish_kernel_for(Variant::of(p.call.problem)), p.schedule.turns(), stream, p, true);
+void launch_finish(const QueryParams& p, Stream stream, bool starts_early) {
+  launch_grid(finish_kernel_for(Variant::of(p.call.problem)), p.schedule.turns(), stream, p,
+              starts_early);
 }
 
 }  // namespace aegis::gpu::flash
