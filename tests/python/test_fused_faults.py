@@ -1,6 +1,7 @@
 """Faults in fused attention are caught, and told from what a program does itself."""
 
 import json
+import subprocess
 
 import pytest
 import torch
@@ -242,3 +243,22 @@ def test_the_launcher_routes_a_first_call_and_stops_the_job(out, command):
     )
     assert command("run", "--out", out, *options, "--", *script).returncode == 17
     assert [finding["sensor"] for finding in read_report(out)["findings"]] == ["scores"]
+
+
+def test_attention_that_was_compiled_before_the_guard_is_routed_when_compiled_again(command):
+    script = command.script("""
+        import torch, aegis_sdc
+
+        def step():
+            torch.compiler.reset()
+            attend = torch.nn.functional.scaled_dot_product_attention
+            x = torch.randn(1, 1, 8, 64, dtype=torch.bfloat16, requires_grad=True)
+            torch.compile(lambda x: attend(x, x, x), backend="aot_eager")(x).sum().backward()
+
+        step()
+        with aegis_sdc.protect("run", budget="full", attention="fused") as guard:
+            step()
+        print(guard.report()["coverage"]["scores"]["checked"])
+    """)
+    done = subprocess.run(script, cwd=command.folder, capture_output=True, text=True)
+    assert done.stdout == "1\n", done.stderr

@@ -6,6 +6,7 @@ import signal
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import aegis_sdc
 from support import llama, same_bits, train, verdicts, watching
@@ -154,16 +155,21 @@ def test_modules_that_resist_naming_still_run(out):
     assert guard.report()["coverage"]["matmul"]["checked"] == 3
 
 
-def test_an_exception_from_a_signal_handler_reaches_the_program(out):
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_an_exception_from_a_signal_handler_reaches_the_program(out, checkpointed):
     def handler(*_):
         raise TimeoutError
 
-    a = torch.ones(8, 8)
+    def product():
+        return checkpoint(torch.mm, a, a, use_reentrant=False) if checkpointed else a @ a
+
+    a = torch.ones(8, 8, requires_grad=checkpointed)
     previous = signal.signal(signal.SIGALRM, handler)
     with watching(out):
+        product()
         for _ in range(100):
             with pytest.raises(TimeoutError):  # noqa: PT012
                 signal.setitimer(signal.ITIMER_REAL, 0.001)
                 for _ in range(100_000):
-                    a @ a
+                    product()
     signal.signal(signal.SIGALRM, previous)

@@ -17,6 +17,7 @@ from aegis_sdc.pytorch.patching import wrap_on_import
 from aegis_sdc.pytorch.sensors.attention import calls, operators, transformer_engine
 from aegis_sdc.pytorch.sensors.attention.operators import Family, Values, operator
 from aegis_sdc.pytorch.session import Session
+from aegis_sdc.signals import pass_on_if_from_a_handler
 
 #: What the adapter raises for arguments that it does not expect.
 _MISFITS = (RuntimeError, TypeError, ValueError, LookupError, AttributeError)
@@ -73,7 +74,8 @@ def _watching(family: Family, name: str, after: Callable[..., None], original: K
                     after(sensor, family, *call, layer)
                 elif backward:
                     sensor.hook.count_unchecked(f"{call} is not supported")
-        except _MISFITS:
+        except _MISFITS as error:
+            pass_on_if_from_a_handler(error)
             if backward:
                 sensor.hook.count_unchecked("unsupported form")
         return result

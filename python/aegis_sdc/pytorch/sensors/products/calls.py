@@ -11,6 +11,7 @@ from aegis_sdc._native.product import Scaling, Split
 from aegis_sdc.pytorch import runtime
 from aegis_sdc.pytorch.interception import Kernel
 from aegis_sdc.pytorch.session import Session
+from aegis_sdc.signals import pass_on_if_from_a_handler
 
 #: What an adapter raises for arguments that it does not expect.
 _MISFITS = (RuntimeError, TypeError, ValueError, LookupError, AttributeError)
@@ -111,6 +112,7 @@ def _finish(operator: native.Operator, part: Part, check: native.Check, result: 
             if any(x.values.is_cpu and x.values.is_shared() for x in (call.a, call.b)):
                 check.note_race()
     except _MISFITS as error:
+        pass_on_if_from_a_handler(error)
         return check.skip(_reason(error))
     return check.finish(operator, call)
 
@@ -129,6 +131,7 @@ def checking(
             with torch._C.DisableTorchFunction():
                 parts = parts_of(*args, **kwargs)
         except _MISFITS as error:
+            pass_on_if_from_a_handler(error)
             session.sensors["matmul"].count_unchecked(_reason(error))
             parts = ()
         if not parts:

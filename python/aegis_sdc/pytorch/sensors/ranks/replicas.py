@@ -17,6 +17,7 @@ from aegis_sdc.pytorch.sensors.ranks import groups
 from aegis_sdc.pytorch.sensors.ranks.rendezvous import Rendezvous
 from aegis_sdc.pytorch.sensors.recompute.tensors import version_of, view_of
 from aegis_sdc.pytorch.session import Session
+from aegis_sdc.signals import pass_on_if_from_a_handler
 
 #: The library's first group.
 _WORLD = 0
@@ -74,6 +75,7 @@ class Replicas:
             with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
                 yield
         except Exception as error:
+            pass_on_if_from_a_handler(error)
             self._ranks.warn("parameters could not be compared between ranks", repr(error))
 
     def _show(self, optimizer: torch.optim.Optimizer, record: _Record) -> None:

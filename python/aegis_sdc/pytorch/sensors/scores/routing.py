@@ -73,4 +73,6 @@ def install() -> torch.library.Library:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             library.impl(_OPERATOR, _routing(original), key, with_keyset=True, allow_override=True)
+    # A compilation before this one has left PyTorch's Python dispatcher its own choice of kernel.
+    getattr(torch.ops.aten, _OPERATOR).default._dispatch_cache.clear()
     return library

@@ -9,6 +9,7 @@ from torch import Tensor
 from aegis_sdc._native import scores as native
 from aegis_sdc._native.attention import run_inside
 from aegis_sdc.pytorch.sensors.scores import operators
+from aegis_sdc.signals import pass_on_if_from_a_handler
 
 Kind = tuple[torch.device, torch.dtype, int]
 
@@ -46,6 +47,7 @@ def _try(kind: Kind, kernels: native.Kernels) -> None:
         with torch.autograd.set_multithreading_enabled(False):
             outcomes[kind] = run_inside(_compare, kind, (), {})
     except Exception as error:  # Whatever went wrong, PyTorch's kernel still works.
+        pass_on_if_from_a_handler(error)
         outcomes[kind] = _DISAGREE
         kernels.warn("fused attention is not used", f"on {kind[0]}, in {kind[1]}: {error}")
 
