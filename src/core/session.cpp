@@ -81,7 +81,7 @@ bool Session::enter(Pass pass) {
 
 bool Session::rests(Device device) {
   // Finding an operation's site is also what stops a program that has no steps.
-  if (!governor_.resting() || injector_.active() || closed_ || must_stop()) return false;
+  if (!governor_.resting() || injector_.active() || closed_ || stop_is_due()) return false;
   if (device.kind == DeviceKind::kCpu) return true;
   try {
     Backend* backend = devices_.get(device);
@@ -121,9 +121,12 @@ void Session::settle(Outcome outcome) {
     peers_->announce_stop();
 }
 
+bool Session::stop_is_due() const {
+  return options_.on_sdc == OnSdc::kStop && (journal_.found_wrong_result() || stopped_by_peer_);
+}
+
 bool Session::must_stop() {
-  if (options_.on_sdc != OnSdc::kStop || !(journal_.found_wrong_result() || stopped_by_peer_))
-    return false;
+  if (!stop_is_due()) return false;
   stop_noticed_ = true;
   return true;
 }

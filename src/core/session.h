@@ -99,6 +99,7 @@ class Session {
   template <typename Visit>
   void for_each_sensor(Visit visit);
 
+  [[nodiscard]] bool stop_is_due() const;
   void note_thread();
   void start_replays(Verifier::Moment moment);
   void idle();

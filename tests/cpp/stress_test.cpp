@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "aegis/report.h"
+#include "core/session.h"
 #include "core/text.h"
 #include "fixtures.h"
 
@@ -79,6 +80,21 @@ TEST_F(Stress, AFaultInEveryOperationIsFoundOrCounted) {
   guard.close();
   EXPECT_TRUE(guard.must_stop());
   EXPECT_EQ(flags_accounted_for(stored_report()), kCalls);
+}
+
+TEST_F(Stress, AStepThatRestsDoesNotTakeAPeersStopForNoticed) {
+  options().budget = 1e-9;
+  options().on_sdc = OnSdc::kStop;
+  Guard guard(options());
+  Session& session = *guard.session();
+  ASSERT_TRUE(session.enter(Pass::kForward));
+  while (!session.rests({})) {
+    session.governor().charge(Cost::kHooks, 1e-3);
+    guard.step();
+  }
+  session.stop_for_peer();
+  EXPECT_FALSE(session.rests({}));
+  EXPECT_FALSE(session.stop_was_noticed());
 }
 
 TEST_F(Stress, AFullArenaLosesNoFlagAndEmptiesAgain) {
