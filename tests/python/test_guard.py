@@ -3,6 +3,7 @@
 import dataclasses
 import shutil
 import signal
+import sys
 
 import pytest
 import torch
@@ -155,21 +156,55 @@ def test_modules_that_resist_naming_still_run(out):
     assert guard.report()["coverage"]["matmul"]["checked"] == 3
 
 
-@pytest.mark.parametrize("checkpointed", [False, True])
-def test_an_exception_from_a_signal_handler_reaches_the_program(out, checkpointed):
+@pytest.fixture
+def raising_handler():
     def handler(*_):
         raise TimeoutError
 
-    def product():
-        return checkpoint(torch.mm, a, a, use_reentrant=False) if checkpointed else a @ a
+    previous = signal.signal(signal.SIGUSR1, handler)
+    yield
+    signal.signal(signal.SIGUSR1, previous)
 
-    a = torch.ones(8, 8, requires_grad=checkpointed)
-    previous = signal.signal(signal.SIGALRM, handler)
-    with watching(out):
-        product()
-        for _ in range(100):
-            with pytest.raises(TimeoutError):  # noqa: PT012
-                signal.setitimer(signal.ITIMER_REAL, 0.001)
-                for _ in range(100_000):
-                    product()
-    signal.signal(signal.SIGALRM, previous)
+
+class SignalAtCall:
+    """Sends a signal as the package enters its n-th function, where Python would handle one."""
+
+    def __init__(self, n):
+        self.left = n
+
+    def __call__(self, frame, event, _):
+        ours = frame.f_globals.get("__name__", "").startswith("aegis_sdc.")
+        # No context manager in Python survives a signal at the start of its exit, nor PyTorch's.
+        if event == "call" and ours and frame.f_code.co_name != "__exit__":
+            self.left -= 1
+            if self.left == 0:
+                signal.raise_signal(signal.SIGUSR1)
+
+
+@pytest.mark.usefixtures("raising_handler")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_an_exception_from_a_signal_handler_reaches_the_program(out, reentrant):
+    a = torch.ones(8, 8, requires_grad=True)
+
+    def gradient():
+        a.grad = None
+        checkpoint(lambda x: (x @ x).sin(), a, use_reentrant=reentrant).sum().backward()
+        return a.grad
+
+    expected = gradient()
+    with watching(out) as guard:
+        gradient()
+        for n in range(1, 2000):
+            sys.setprofile(moment := SignalAtCall(n))
+            try:
+                gradient()
+            except TimeoutError:
+                assert torch._C._autograd._top_saved_tensors_default_hooks(False) is None
+            else:
+                assert moment.left > 0
+                break
+            finally:
+                sys.setprofile(None)
+            assert same_bits(gradient(), expected)
+    assert 10 < n < 1999
+    assert guard.findings == []

@@ -95,14 +95,21 @@ def install() -> None:
                 forward.start(args, kwargs)
 
         @hidden_from_compiler
-        def __exit__(self, *failure: Any) -> Any:
-            if self._open is not None:
-                (forward, frontier, tap), self._open = self._open, None
+        def __exit__(self, *failure: Any) -> None:
+            # First, since a signal handler may raise in our code, and a hook that stays on
+            # PyTorch's stack breaks every later backward pass.
+            super().__exit__(*failure)
+            if self._open is None:
+                return
+            (forward, frontier, tap), self._open = self._open, None
+            complete = False
+            try:
                 tap.close()
                 if failure[0] is None:
                     with forward.shield:
                         frontier.close()
-                forward.end(complete=failure[0] is None)
-            return super().__exit__(*failure)
+                    complete = True
+            finally:
+                forward.end(complete)
 
     _checkpoint._checkpoint_hook = CheckpointHook

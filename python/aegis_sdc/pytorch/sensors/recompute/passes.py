@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any
@@ -23,8 +24,13 @@ _C: Any = torch._C
 
 
 class _Running(threading.local):
-    #: The passes that this thread is inside of, outermost first.
-    passes: tuple[Pass, ...] = ()
+    #: Weak, since a signal handler's exception can keep a pass from reaching its end.
+    entered: Sequence[weakref.ref[Pass]] = ()
+
+    @property
+    def passes(self) -> list[Pass]:
+        """Those that this thread is inside of, outermost first."""
+        return [each for reference in self.entered if (each := reference()) is not None]
 
 
 running = _Running()
@@ -181,7 +187,7 @@ class Pass:
                 for name, generator in shared.items()
             ]
         prepare()
-        running.passes = (*running.passes, self)
+        running.entered = [weakref.ref(each) for each in (*running.passes, self)]
 
     def activation(self, number: int, name: str, tensor: torch.Tensor) -> bool:
         if (view := view_of(tensor)) is not None:
@@ -192,7 +198,7 @@ class Pass:
         self.recording.influence(native.Influence.OPAQUE, "compiled code", 0)
 
     def end(self, complete: bool) -> None:
-        running.passes = tuple(other for other in running.passes if other is not self)
+        running.entered = [weakref.ref(each) for each in running.passes if each is not self]
         if not complete:
             return
         with self.shield:
