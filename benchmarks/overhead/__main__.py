@@ -36,6 +36,7 @@ def parse() -> argparse.Namespace:
     add("--launches", type=int, default=5, choices=range(2, 101), metavar="N")
     add("--seconds", type=float, default=10, help="of steps, for each variant in each launch")
     add("--warm-up-seconds", type=float, default=2)
+    add("--warm-up-steps", type=int, help="at least; by default 60 on a GPU, and 1 on the CPU")
     add("--memory-steps", type=int, default=10_000, help="of a tiny model; 0 for none")
     add("--core", type=int, default=max(os.sched_getaffinity(0)), help="for a run on the CPU")
     add("--json", type=Path, default=Path("overhead.json"))
@@ -86,6 +87,8 @@ def main() -> None:
         ours + ([PEER_SAMPLED, PEER_FULL] if peer else []),
         options.budgets[0],
         options.warm_up_seconds,
+        # A checkpointed site has all its operators compared until it has matched 50 times.
+        options.warm_up_steps or (60 if options.device == "cuda" else 1),
         options.seconds,
     )
     results: dict[str, Any] = {

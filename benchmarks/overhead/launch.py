@@ -22,6 +22,7 @@ class Plan:
     #: The budget whose coverage the peer is given.
     first_budget: str
     warm_up_seconds: float
+    warm_up_steps: int
     seconds: float
 
 
@@ -83,7 +84,8 @@ def launch(plan: Plan, workload: str, phase: float) -> dict[str, dict[str, float
         steps = math.ceil(ROUND_SECONDS / step_seconds)
         # The peer has nothing to learn, and is slow.
         ours = {name: v for name, v in variants.items() if name not in (PEER_FULL, PEER_SAMPLED)}
-        before = take_round(plan, ours, 1, math.ceil(plan.warm_up_seconds / step_seconds))
+        warm_up = max(math.ceil(plan.warm_up_seconds / step_seconds), plan.warm_up_steps)
+        before = take_round(plan, ours, 1, warm_up)
         rounds: list[dict[str, Step]] = []
         share, peer_rounds = 0.0, 0
         for turn in range(1, 1 + math.ceil(plan.seconds / (steps * step_seconds))):

@@ -5,8 +5,11 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
+#include <algorithm>
 #include <array>
+#include <chrono>
 
+#include "aegis/hook_time.h"
 #include "bindings.h"
 #include "callbacks.h"
 #include "tensors.h"
@@ -135,6 +138,20 @@ class RaceWatch {
   int64_t versions_;
 };
 
+/// PyTorch's way into a hook and out to its kernel cannot be timed, and takes ten times as long
+/// when a large operator has emptied the caches. Reading the arguments slows down alike, and can
+/// be.
+bool read_and_price(const Form& form, Arguments& given) {
+  constexpr double kCrossingPerRead = 5;
+  // Anything longer was pre-empted.
+  constexpr std::chrono::duration<double> kLongestRead = std::chrono::microseconds(20);
+  const auto start = std::chrono::steady_clock::now();
+  const bool understood = given.read(form);
+  const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+  HookTime::add(kCrossingPerRead * std::min(taken, kLongestRead).count());
+  return understood;
+}
+
 class MatmulHook {
  public:
   /// The session owns the hook. The functions are those of `aegis_sdc.pytorch.sensors.matmul`, and
@@ -159,7 +176,7 @@ class MatmulHook {
   nb::object dispatch(const Form& form, nb::handle original, Arguments& given) {
     const nb::object session = nb::borrow(session_);
     const Inside inside;
-    if (!given.read(form)) {
+    if (!read_and_price(form, given)) {
       sensor_.count_unchecked("unsupported type or form");
       return given.pass_to(original);
     }

@@ -9,14 +9,21 @@
 
 namespace aegis {
 
+Devices::Devices(size_t arena_bytes, Warnings& warnings)
+    : Devices(
+          [arena_bytes](Device device) {
+            return device.kind == DeviceKind::kCpu ? make_cpu_backend(arena_bytes)
+                                                   : make_cuda_backend(device.index, arena_bytes);
+          },
+          warnings) {}
+
 Backend* Devices::get(Device device) {
   if (device.index < 0 || slot(device) >= kSlots) return nullptr;
   Entry& entry = entries_[slot(device)];
   if (Backend* backend = entry.backend) return backend;
   std::call_once(entry.once, [&] {
     try {
-      entry.owner = device.kind == DeviceKind::kCpu ? make_cpu_backend(arena_bytes_)
-                                                    : make_cuda_backend(device.index, arena_bytes_);
+      entry.owner = factory_(device);
       entry.backend = entry.owner.get();
     } catch (const std::exception& error) {
       warnings_.warn(concat("NOTHING ON ", to_string(device), " IS BEING CHECKED"), error.what());

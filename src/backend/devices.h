@@ -4,6 +4,7 @@
 #include <array>
 #include <atomic>
 #include <chrono>
+#include <functional>
 #include <mutex>
 #include <vector>
 
@@ -17,8 +18,11 @@ class Devices {
   /// The CPU and 64 GPUs.
   static constexpr int kSlots = 65;
 
-  Devices(size_t arena_bytes, Warnings& warnings)
-      : arena_bytes_(arena_bytes), warnings_(warnings) {}
+  using Factory = std::function<std::unique_ptr<Backend>(Device)>;
+
+  Devices(size_t arena_bytes, Warnings& warnings);
+  Devices(Factory factory, Warnings& warnings)
+      : factory_(std::move(factory)), warnings_(warnings) {}
 
   static int slot(Device device) { return device.kind == DeviceKind::kCpu ? 0 : 1 + device.index; }
 
@@ -38,7 +42,7 @@ class Devices {
     std::atomic<Backend*> backend = nullptr;
   };
 
-  size_t arena_bytes_;
+  Factory factory_;
   Warnings& warnings_;
   std::array<Entry, kSlots> entries_;
   std::atomic<std::chrono::seconds> wait_limit_{};

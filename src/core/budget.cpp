@@ -19,6 +19,8 @@ constexpr double kLongStep = 2;
 /// How much of a sum is kept from one window to the next.
 constexpr double kKeep = 0.6;
 constexpr double kKeepOfPrice = 0.8;
+/// And through a window that adds nothing to it, so that rare steps soon outweigh the first ones.
+constexpr double kKeepWithoutNews = 0.9;
 
 /// Debt and credit are worked off over this many seconds, or windows if those are longer.
 constexpr double kHorizonSeconds = 30;
@@ -26,8 +28,10 @@ constexpr double kHorizonWindows = 20;
 /// Whatever the debt or credit, the plan aims at this much of the budget.
 constexpr double kLeastAim = 0.5;
 constexpr double kMostAim = 1.1;
-/// Checks get this much of the budget even if costs that no rate changes take all of it.
-constexpr double kLeastForChecks = 0.15;
+/// Costs that no rate changes are wasted without checks. So even if they take the whole budget,
+/// checks get this much of what they take, up to this much of the budget.
+constexpr double kChecksPerFixedCost = 0.25;
+constexpr double kMostOverBudget = 0.5;
 /// Finding sites may take this much of what those costs leave.
 constexpr double kMostForFindingSites = 0.3;
 constexpr double kLeastWakingShare = 1.0 / 16;
@@ -130,8 +134,8 @@ void Budget::close_window() {
   window_.add({window, 1}, kKeep);
   exchanges_.add({std::exchange(new_exchanges_, 0), window}, kKeep);
   for (int resting = 0; resting < 2; ++resting) {
-    if (new_hooks_[resting].below > 0)
-      hooks_[resting].add(std::exchange(new_hooks_[resting], {}), kKeep);
+    const Ratio news = std::exchange(new_hooks_[resting], {});
+    hooks_[resting].add(news, news.below > 0 ? kKeep : kKeepWithoutNews);
   }
   for (Account& account : accounts_) {
     if (waking > 0) account.demand.add({std::exchange(account.seen, 0), waking}, kKeep);
@@ -151,7 +155,9 @@ double Budget::plan_steps() {
 
   const double waking = hooks_[0].value_or(0);
   const double resting = std::min(hooks_[1].value_or(kAssumedRestingCost * waking), waking);
-  const double left = std::max(aim - resting - exchanges_.value_or(0), kLeastForChecks * share);
+  const double fixed = resting + exchanges_.value_or(0);
+  const double left =
+      std::max(aim - fixed, std::min(kChecksPerFixedCost * fixed, kMostOverBudget * share));
   const double finding = waking - resting;
   waking_share_ = finding <= kMostForFindingSites * left
                       ? 1

@@ -14,6 +14,8 @@ namespace {
 constexpr size_t kMostKinds = 4096;
 /// The weight of one more look at whether a GPU is waiting for the host.
 constexpr double kWeightOfLook = 0.05;
+/// Prime, so that the looks do not fall on the same operation of every layer.
+constexpr int64_t kOperationsPerLook = 31;
 
 struct Clocks {
   double wall = steady_seconds();
@@ -82,6 +84,7 @@ struct Governor::State {
   std::array<std::unique_ptr<Stamps>, Devices::kSlots> stamps;
   std::deque<Reading> pending;
   bool unlooked = false;
+  int64_t operations = 0;
   double exposure = 1;
   std::optional<Clocks> clocks;
 };
@@ -93,8 +96,15 @@ Governor::~Governor() = default;
 
 std::optional<uint64_t> Governor::admit(const Site& site, int64_t step, double work) {
   const std::scoped_lock lock(state_->mutex);
-  state_->look_at_latest_stamp();
   return state_->budget.admit(site, step, at_least_one(work));
+}
+
+void Governor::watch_queue(Device device) {
+  std::unique_lock lock(state_->mutex);
+  state_->look_at_latest_stamp();
+  if (++state_->operations % kOperationsPerLook != 0) return;
+  lock.unlock();
+  time(Cost::kHooks, device).stop();
 }
 
 double Governor::rate(const Site& site) {

@@ -27,6 +27,10 @@ class Governor {
   /// Whether `admit` refuses everything in this step.
   [[nodiscard]] bool resting() const { return resting_.load(std::memory_order_relaxed); }
 
+  /// Call at each hooked operation on a GPU, sampled or not. It learns whether the GPU waits for
+  /// the host, since only then do the hooks cost anything.
+  void watch_queue(Device device);
+
   /// The share of visits that `admit` now lets through, for draws that a device makes by itself.
   [[nodiscard]] double rate(const Site& site);
   /// Counts such draws, and the time that their checks took.

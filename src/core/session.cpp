@@ -11,6 +11,8 @@ namespace aegis {
 namespace {
 
 constexpr auto kPollInterval = std::chrono::milliseconds(20);
+/// While no flag is expected. Waking up costs a job that has no core to spare.
+constexpr auto kRestingPollInterval = std::chrono::milliseconds(100);
 constexpr double kStateInterval = 5;
 constexpr int kReplaysAtOnce = 4;
 
@@ -80,6 +82,7 @@ bool Session::enter(Pass pass) {
 }
 
 bool Session::rests(Device device) {
+  if (device.kind != DeviceKind::kCpu && !closed_) governor_.watch_queue(device);
   // Finding an operation's site is also what stops a program that has no steps.
   if (!governor_.resting() || injector_.active() || closed_ || stop_is_due()) return false;
   if (device.kind == DeviceKind::kCpu) return true;
@@ -203,7 +206,8 @@ void Session::watch(const std::stop_token& stop) {
       }
     });
     std::unique_lock lock(mutex);
-    wake.wait_for(lock, stop, kPollInterval, [] { return false; });
+    const bool quiet = governor_.resting() && !verifier_.earliest_pending_step();
+    wake.wait_for(lock, stop, quiet ? kRestingPollInterval : kPollInterval, [] { return false; });
   }
 }
 

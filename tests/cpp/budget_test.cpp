@@ -129,6 +129,27 @@ TEST(Budget, StillChecksIfTheHooksAloneExceedIt) {
   job.waking_hook = 5e-6;
   job.run(500);
   EXPECT_LT(job.run(6000), 0.02 + 0.004);
+  for (const auto& operation : job.operations) EXPECT_GT(operation.checks, 100);
+}
+
+TEST(Budget, IsOverrunByAtMostAQuarterIfItCoversTheHooks) {
+  for (const double fixed : {0.3, 0.6, 0.95}) {
+    Simulation job(0.01);
+    job.add(100, 1e-3, 0.05);
+    job.resting_hook = fixed * 0.01 * 1e-3;
+    job.waking_hook = 2 * job.resting_hook;
+    job.run(500);
+    EXPECT_NEAR(job.run(3000) / 0.01, 1.05, 0.2) << fixed;
+  }
+}
+
+TEST(Budget, SoonForgetsWhatTheFirstStepsHooksCost) {
+  Simulation job(0.004);
+  job.add(50, 1e-3, 0.01);
+  job.budget.charge(Cost::kHooks, 0.1);
+  job.budget.pass(5);
+  job.run(150);
+  job.run(100);
   for (const auto& operation : job.operations) EXPECT_GT(operation.checks, 10);
 }
 

@@ -1,6 +1,7 @@
 """Puts a kernel of ours in the place of PyTorch's, below autograd."""
 
 import contextlib
+import functools
 import timeit
 import warnings
 from collections.abc import Callable, Iterator
@@ -46,10 +47,12 @@ def intercept(operator: str, wrap: Callable[[Kernel], Kernel]) -> None:
         elif torch._C._dispatch_has_kernel_for_dispatch_key(operator, key):
             own = hook_time.as_program(torch.library.get_kernel(operator, key).call_boxed)
             slot = _slots[operator, key] = hook_time.as_hook(hidden_from_compiler(wrap(own)))
+            # A back end's kernel has no keys below it, and the dispatcher is slow to pass them.
+            keyset = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
             _libraries.append(library := torch.library.Library(namespace, "IMPL"))
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-                library.impl(name, slot, key, with_keyset=True, allow_override=True)
+                library.impl(name, functools.partial(slot, keyset), key, allow_override=True)
 
 
 def observe(operator: str, wrap: Callable[[Kernel], Kernel]) -> None:

@@ -34,25 +34,32 @@ Scratch Executor::copy_of(const Matrices& source) {
   return {std::move(memory), view};
 }
 
-std::shared_ptr<void> Executor::relocate(TensorView& view) {
+std::shared_ptr<void> Executor::relocate(TensorView& view, uint8_t byte) {
   const size_t bytes = view.span_bytes() + kAlignment;
   auto memory = host_.allocate(backend_.device(), bytes);
-  backend_.fill(memory.get(), 0xFF, bytes, stream());
+  backend_.fill(memory.get(), byte, bytes, stream());
   const uintptr_t shift =
       reinterpret_cast<uintptr_t>(view.data) - reinterpret_cast<uintptr_t>(memory.get());
   view.data = static_cast<std::byte*>(memory.get()) + shift % kAlignment;
   return memory;
 }
 
-StandIn Executor::stand_in(const Matmul& like) {
+StandIn Executor::relocated(const Matmul& like, uint8_t byte) {
   StandIn result{like, {}};
   Matmul& call = result.call;
-  for (TensorView* view : {&call.a, &call.b, &call.out}) result.memory.push_back(relocate(*view));
+  for (TensorView* view : {&call.a, &call.b, &call.out})
+    result.memory.push_back(relocate(*view, byte));
   if (is_in_place(like)) {
     call.addend.data = call.out.data;
   } else if (like.addend.data != nullptr) {
-    result.memory.push_back(relocate(call.addend));
+    result.memory.push_back(relocate(call.addend, byte));
   }
+  return result;
+}
+
+StandIn Executor::stand_in(const Matmul& like) {
+  StandIn result = relocated(like, 0xFF);
+  const Matmul& call = result.call;
   kernels_->synthesize(as_matrices(call.a), Role::kLeft, stream());
   kernels_->synthesize(as_matrices(call.b), Role::kRight, stream());
   if (has_addend(call)) kernels_->synthesize(as_matrices(call.addend), Role::kAddend, stream());

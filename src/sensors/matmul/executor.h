@@ -31,8 +31,10 @@ class Executor {
   /// A dense copy.
   Scratch copy_of(const Matrices& source);
   StandIn stand_in(const Matmul& like);
-  /// Gives `view` new memory with the same alignment, and every bit set, which is a NaN.
-  std::shared_ptr<void> relocate(TensorView& view);
+  /// The same with zeros everywhere.
+  StandIn blank_stand_in(const Matmul& like) { return relocated(like, 0); }
+  /// Gives `view` new memory with the same alignment. With every bit set, it holds NaNs.
+  std::shared_ptr<void> relocate(TensorView& view, uint8_t byte = 0xFF);
 
   /// Computes the ticket's call by the ticket's route, applies the job's fault, and pursues its
   /// goal. If the call is in place, `job.operands.addend` must be a copy.
@@ -42,6 +44,7 @@ class Executor {
   void run_own(const Matmul& call) { own_(call); }
 
  private:
+  StandIn relocated(const Matmul& like, uint8_t byte);
   void compute_own(const Job& job);
   void compute_wide(const Job& job);
 

@@ -68,10 +68,7 @@ void Trial::measure_precision(const Matmul& call) {
   std::ranges::copy(kProbeValues, result_->sent);
   result_->alpha = static_cast<float>(call.alpha);
   run([&](Backend& backend, Stream stream) {
-    const StandIn probe = executor_->stand_in(call);
-    for (const TensorView* view : {&probe.call.a, &probe.call.b, &probe.call.addend}) {
-      if (view->data != nullptr) backend.fill(view->data, 0, view->span_bytes(), stream);
-    }
+    const StandIn probe = executor_->blank_stand_in(call);
     const Operands operands = operands_of(probe.call);
     backend.copy(operands.a.part({}, 1, kProbes, 1), column(result_->sent, kProbes), stream);
     backend.copy(operands.b.part({}, 1, 1, kProbes), column(result_->sent, kProbes).transposed(),

@@ -11,10 +11,12 @@ namespace aegis {
 
 inline constexpr uint64_t kWordSpacing = 0x9E3779B97F4A7C15ULL;
 
-/// A bijection of the word, so a change within one word is always seen.
-AEGIS_HD uint64_t mix_word(uint64_t word, int64_t index) {
-  return mix(word + static_cast<uint64_t>(index + 1) * kWordSpacing);
+AEGIS_HD uint64_t word_key(int64_t index) {
+  return static_cast<uint64_t>(index + 1) * kWordSpacing;
 }
+
+/// A bijection of the word, so a change within one word is always seen.
+AEGIS_HD uint64_t mix_word(uint64_t word, int64_t index) { return mix(word + word_key(index)); }
 
 /// A tensor's bytes in row-major order, padded with zeros to whole words. They lie in runs of
 /// adjacent bytes, which the outer dimensions place.

@@ -15,11 +15,14 @@ __attribute__((target_clones("arch=x86-64-v4", "avx2", "default")))
 #endif
 uint64_t fold_adjacent(const std::byte* data, int64_t first, int64_t count) {
   uint64_t folded = 0;
-#pragma omp simd reduction(^ : folded)
+  // Stepping the key saves one of three multiplications, which AVX2 has to build from halves.
+  uint64_t key = word_key(first);
+#pragma omp simd reduction(^ : folded) linear(key : kWordSpacing)
   for (int64_t i = 0; i < count; ++i) {
     uint64_t word = 0;
     memcpy(&word, data + 8 * i, 8);
-    folded ^= mix_word(word, first + i);
+    folded ^= mix(word + key);
+    key += kWordSpacing;
   }
   return folded;
 }
