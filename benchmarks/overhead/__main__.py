@@ -81,7 +81,8 @@ def main() -> None:
     # moves, and the page faults swamp what is measured.
     os.environ |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
     ours = [UNPROTECTED, CONTROL, *options.budgets]
-    peer = importlib.util.find_spec("sdcguard") is not None and not options.no_peer
+    # sdcguard checks nothing in fp32.
+    peer = importlib.util.find_spec("sdcguard") and not (options.no_peer or options.fp32)
     plan = Plan(
         Machine(options.device, options.core, not options.fp32),
         ours + ([PEER_SAMPLED, PEER_FULL] if peer else []),

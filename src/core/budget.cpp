@@ -21,6 +21,8 @@ constexpr double kKeep = 0.6;
 constexpr double kKeepOfPrice = 0.8;
 /// And through a window that adds nothing to it, so that rare steps soon outweigh the first ones.
 constexpr double kKeepWithoutNews = 0.9;
+/// Fading ends here, long before the ratio would lose its digits.
+constexpr double kFadedSeconds = 1e-6;
 
 /// Debt and credit are worked off over this many seconds, or windows if those are longer.
 constexpr double kHorizonSeconds = 30;
@@ -135,7 +137,8 @@ void Budget::close_window() {
   exchanges_.add({std::exchange(new_exchanges_, 0), window}, kKeep);
   for (int resting = 0; resting < 2; ++resting) {
     const Ratio news = std::exchange(new_hooks_[resting], {});
-    hooks_[resting].add(news, news.below > 0 ? kKeep : kKeepWithoutNews);
+    if (news.below > 0 || hooks_[resting].below > kFadedSeconds)
+      hooks_[resting].add(news, news.below > 0 ? kKeep : kKeepWithoutNews);
   }
   for (Account& account : accounts_) {
     if (waking > 0) account.demand.add({std::exchange(account.seen, 0), waking}, kKeep);
@@ -150,7 +153,7 @@ void Budget::close_window() {
 double Budget::plan_steps() {
   const double share = share_.value_or(1);
   const double reserve = share * std::max(kHorizonSeconds, kHorizonWindows * window_.value_or(0));
-  balance_ = std::clamp(balance_, -2 * reserve, (kMostAim - 1) * reserve);
+  balance_ = std::clamp(balance_, -reserve, (kMostAim - 1) * reserve);
   const double aim = share * std::max(1 + balance_ / reserve, kLeastAim);
 
   const double waking = hooks_[0].value_or(0);

@@ -14,8 +14,13 @@ namespace {
 constexpr size_t kMostKinds = 4096;
 /// The weight of one more look at whether a GPU is waiting for the host.
 constexpr double kWeightOfLook = 0.05;
-/// Prime, so that the looks do not fall on the same operation of every layer.
-constexpr int64_t kOperationsPerLook = 31;
+/// Looks are frequent until the first guess is forgotten. The intervals are prime, so that they do
+/// not fall on the same operation of every layer.
+constexpr int64_t kFirstOperations = 3000;
+constexpr int64_t kFirstLookInterval = 31;
+constexpr int64_t kLookInterval = 127;
+/// An estimate. The time between a look's stamps may be that of another stream's kernel.
+constexpr double kLookSeconds = 4e-6;
 
 struct Clocks {
   double wall = steady_seconds();
@@ -50,6 +55,7 @@ struct Governor::State {
       if (reading.cost == Cost::kChecks)
         seconds = durations.price(reading.span).value_or(0) * reading.work;
     }
+    if (reading.cost == Cost::kHooks) seconds = kLookSeconds;
     budget.charge(reading.cost, seconds.value_or(0), reading.site);
   }
 
@@ -102,7 +108,8 @@ std::optional<uint64_t> Governor::admit(const Site& site, int64_t step, double w
 void Governor::watch_queue(Device device) {
   std::unique_lock lock(state_->mutex);
   state_->look_at_latest_stamp();
-  if (++state_->operations % kOperationsPerLook != 0) return;
+  const int64_t count = ++state_->operations;
+  if (count % (count < kFirstOperations ? kFirstLookInterval : kLookInterval) != 0) return;
   lock.unlock();
   time(Cost::kHooks, device).stop();
 }

@@ -10,7 +10,7 @@ namespace {
 constexpr double kUndrawnSeconds = 3e-6;
 constexpr double kOperationsPerSecond = 7e14;
 /// The share of the budget that checks may take when they are not drawn.
-constexpr double kUndrawnShare = 0.5;
+constexpr double kUndrawnShare = 0.3;
 
 double seconds(int64_t nanoseconds) { return 1e-9 * static_cast<double>(nanoseconds); }
 

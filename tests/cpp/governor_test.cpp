@@ -73,11 +73,11 @@ class GovernorOnGpu : public ::testing::Test {
 };
 
 TEST_F(GovernorOnGpu, LearnsWithoutAnyCheckWhetherTheHostHoldsItUp) {
-  run(4000, 4);
+  run(3000, 4);
   EXPECT_LT(charged_share(), 0.01);
-  run(4000, 0);
+  run(15000, 0);
   EXPECT_GT(charged_share(), 0.99);
-  EXPECT_LT(gpu().launches(), 8000 / 15);
+  EXPECT_LT(gpu().launches(), 18000 / 40);
 }
 
 TEST_F(GovernorOnGpu, PutsNothingIntoAGraph) {

@@ -14,10 +14,15 @@ from aegis_sdc._native import hook_time
 Kernel = Callable[..., Any]
 Function = TypeVar("Function", bound=Kernel)
 
+_BACK_ENDS = ("CPU", "CUDA")
+_ABOVE = "BackendSelect"
+_Key = torch._C.DispatchKey
+_has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+
 #: A registration ends when its library is freed. Hooks stay for good, since removing one may race
 #: with a call of it.
 _libraries: list[torch.library.Library] = []
-#: What the dispatcher calls for each operator and back end. Its function may change at any time.
+#: What the dispatcher calls for each operator and key. Its function may change at any time.
 _slots: dict[tuple[str, str], hook_time.Timed] = {}
 
 
@@ -31,28 +36,22 @@ def hidden_from_compiler(function: Function) -> Function:
     return function
 
 
-def intercept(operator: str, wrap: Callable[[Kernel], Kernel]) -> None:
+def intercept(operator: str, wrap: Callable[[Kernel], Kernel], *, shared: bool = False) -> None:
     """Replace the operator's kernel on each back end that has one by `wrap(kernel)`.
 
     Both take the dispatch key set and then the operator's arguments. A later call for the same
-    operator wraps the earlier one's kernel, and is safe while other threads compute.
+    operator wraps the earlier one's kernel, and is safe while other threads compute. With `shared`,
+    a kernel that PyTorch has for all back ends counts as each one's.
     """
-    namespace, _, name = operator.partition("::")
-    packet, _, overload = name.partition(".")
-    if not hasattr(getattr(getattr(torch.ops, namespace), packet, None), overload or "default"):
+    if (target := _find(operator)) is None:
         return
-    for key in ("CPU", "CUDA"):
-        if slot := _slots.get((operator, key)):
-            slot.function = hidden_from_compiler(wrap(slot.function))
-        elif torch._C._dispatch_has_kernel_for_dispatch_key(operator, key):
-            own = hook_time.as_program(torch.library.get_kernel(operator, key).call_boxed)
-            slot = _slots[operator, key] = hook_time.as_hook(hidden_from_compiler(wrap(own)))
-            # A back end's kernel has no keys below it, and the dispatcher is slow to pass them.
-            keyset = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
-            _libraries.append(library := torch.library.Library(namespace, "IMPL"))
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-                library.impl(name, functools.partial(slot, keyset), key, allow_override=True)
+    if (operator, _ABOVE) in _slots or _has_python_kernel(operator):
+        _hook(operator, _ABOVE, _on_dense_tensors(wrap), _redispatching(target))
+        return
+    shared = shared and _has_kernel(operator, "CompositeExplicitAutograd")
+    for key in _BACK_ENDS:
+        if shared or _has_kernel(operator, key):
+            _hook(operator, key, wrap, torch.library.get_kernel(operator, key).call_boxed)
 
 
 def observe(operator: str, wrap: Callable[[Kernel], Kernel]) -> None:
@@ -60,23 +59,68 @@ def observe(operator: str, wrap: Callable[[Kernel], Kernel]) -> None:
 
     That matters for operators that run long or wait for a device.
     """
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    if has_kernel(operator, "BackendSelect"):
+    if _has_kernel(operator, _ABOVE):
         intercept(operator, wrap)
-        return
-    if not (has_kernel(operator, "CPU") or has_kernel(operator, "CUDA")):
-        return
+    elif any(_has_kernel(operator, key) for key in _BACK_ENDS):
+        _hook(operator, _ABOVE, wrap, _redispatching(_find(operator)))
+
+
+def _find(operator: str) -> Any:
     namespace, _, name = operator.partition("::")
     packet, _, overload = name.partition(".")
-    target = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+    overloads = getattr(getattr(torch.ops, namespace), packet, None)
+    return getattr(overloads, overload or "default", None)
 
+
+def _has_python_kernel(operator: str) -> bool:
+    """Such a kernel cannot be wrapped in its place: its owner may remove it, and under a dispatch
+    mode or for a tensor subclass, calling it calls the newest one in Python, which is ours."""
+    registered = (
+        f"{operator.replace('::', '/')}/{key}" in torch.library._impls
+        for key in _BACK_ENDS
+        if (operator, key) not in _slots
+    )
+    return any(registered) and not _has_kernel(operator, _ABOVE)
+
+
+def _redispatching(target: Any) -> Kernel:
     def below(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        return target.redispatch(keyset.remove(torch._C.DispatchKey.BackendSelect), *args, **kwargs)
+        return target.redispatch(keyset.remove(_Key.BackendSelect), *args, **kwargs)
 
-    library = torch.library.Library(namespace, "IMPL")
-    _libraries.append(library)
-    kernel = hidden_from_compiler(wrap(hook_time.as_program(below)))
-    library.impl(name, hook_time.as_hook(kernel), "BackendSelect", with_keyset=True)
+    return below
+
+
+def _on_dense_tensors(wrap: Callable[[Kernel], Kernel]) -> Callable[[Kernel], Kernel]:
+    """Meta, sparse and other tensors pass a hook above the back ends too."""
+
+    def wrap_some(original: Kernel) -> Kernel:
+        kernel = wrap(original)
+
+        def choose(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+            dense = keyset.remove(_Key.BackendSelect).highestPriorityTypeId().name in _BACK_ENDS
+            return (kernel if dense else original)(keyset, *args, **kwargs)
+
+        return choose
+
+    return wrap_some
+
+
+def _hook(operator: str, key: str, wrap: Callable[[Kernel], Kernel], original: Kernel) -> None:
+    if slot := _slots.get((operator, key)):
+        slot.function = hidden_from_compiler(wrap(slot.function))
+        return
+    kernel = hidden_from_compiler(wrap(hook_time.as_program(original)))
+    slot = _slots[operator, key] = hook_time.as_hook(kernel)
+    namespace, _, name = operator.partition("::")
+    _libraries.append(library := torch.library.Library(namespace, "IMPL"))
+    if key == _ABOVE:
+        library.impl(name, slot, key, with_keyset=True)
+        return
+    # A back end's kernel has no keys below it, and the dispatcher is slow to pass them.
+    keyset = torch._C.DispatchKeySet(getattr(_Key, key))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        library.impl(name, functools.partial(slot, keyset), key, allow_override=True)
 
 
 @contextlib.contextmanager

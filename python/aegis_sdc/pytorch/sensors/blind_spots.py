@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from aegis_sdc.pytorch import runtime
-from aegis_sdc.pytorch.composites import pin_to_back_ends
 from aegis_sdc.pytorch.interception import Kernel, hidden_from_compiler, intercept
 from aegis_sdc.pytorch.patching import wrap_on_import
 from aegis_sdc.pytorch.session import Session
@@ -107,7 +106,6 @@ def attach(_: Session) -> None:
 def install() -> None:
     for reason, names in _OPERATORS.items():
         for name in names:
-            pin_to_back_ends(f"aten::{name}")
-            intercept(f"aten::{name}", functools.partial(_counting, reason))
+            intercept(f"aten::{name}", functools.partial(_counting, reason), shared=True)
     wrap_on_import("triton.runtime.jit", "JITFunction.run", _counting_launches)
     wrap_on_import("torch._inductor.output_code", "CompiledFxGraph.__call__", _counting_graphs)

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from aegis_sdc._native.product import Scaling, Split
-from aegis_sdc.pytorch.composites import pin_to_back_ends
 from aegis_sdc.pytorch.interception import intercept
 from aegis_sdc.pytorch.sensors.products import scales
 from aegis_sdc.pytorch.sensors.products.calls import (
@@ -252,5 +251,5 @@ def install() -> None:
     for name, (overloads, parts_of, replay) in _OPERATORS.items():
         operator = new_operator(f"aten::{name}{overloads[0]}", replay)
         for overload in overloads:
-            pin_to_back_ends(f"aten::{name}{overload}")
-            intercept(f"aten::{name}{overload}", functools.partial(checking, operator, parts_of))
+            wrap = functools.partial(checking, operator, parts_of)
+            intercept(f"aten::{name}{overload}", wrap, shared=True)
