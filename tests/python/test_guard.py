@@ -1,6 +1,7 @@
 """Steps, stopping and options of `protect()`."""
 
 import dataclasses
+import gc
 import shutil
 import signal
 import sys
@@ -192,6 +193,8 @@ def test_an_exception_from_a_signal_handler_reaches_the_program(out, reentrant):
         return a.grad
 
     expected = gradient()
+    # Python ignores an exception in the callbacks that forget earlier tests' modules.
+    gc.collect()
     with watching(out) as guard:
         gradient()
         for n in range(1, 2000):

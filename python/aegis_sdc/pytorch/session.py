@@ -20,6 +20,7 @@ from aegis_sdc.pytorch.interception import hidden_from_compiler, timing_the_cros
 from aegis_sdc.pytorch.layers import FORWARD, Layers
 from aegis_sdc.pytorch.mode import read_mode
 from aegis_sdc.settings import Settings
+from aegis_sdc.signals import pass_on_if_from_a_handler
 
 _lock = threading.RLock()
 
@@ -93,6 +94,7 @@ def start_on_first_use(settings: Settings) -> None:
                 try:
                     start(settings)
                 except OSError as error:
+                    pass_on_if_from_a_handler(error)
                     runtime.starter = None
                     tell(f"aegis-sdc: warning: NOTHING IS BEING CHECKED: {error}")
             return runtime.active
