@@ -38,8 +38,8 @@ def started(plan: Plan, workload: str) -> Iterator[dict[str, Variant]]:
 def take_round(
     plan: Plan, variants: dict[str, Variant], turn: int, steps: int, *, peer_checks: bool = True
 ) -> dict[str, Step]:
-    """On the CPU the variants step together on one core, so the scheduler interleaves them every
-    few milliseconds and all meet the same drift. On a GPU they take turns."""
+    """On the CPU the variants step together on one core, so the scheduler interleaves them
+    and all meet the same drift. On a GPU they take turns."""
     names = list(variants)
     names = names[turn % len(names) :] + names[: turn % len(names)]
     results: dict[str, Step] = {}

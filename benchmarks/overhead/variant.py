@@ -1,11 +1,14 @@
 """One variant in a process of its own, since hooks stay once they are installed."""
 
+import ctypes
 import dataclasses
 import functools
 import importlib
 import multiprocessing
 import os
+import platform
 import resource
+import struct
 import tempfile
 import time
 from multiprocessing.connection import Connection
@@ -84,12 +87,23 @@ def _peak_bytes(device: str) -> int:
     return torch.cuda.max_memory_reserved()
 
 
+def _ask_for_long_turns() -> None:
+    """Each turn on the shared core starts with cold caches, which a job on its own would not have.
+
+    Linux grants turns of up to 0.1 s since 6.12, and ignores the wish before.
+    """
+    sched_setattr = {"x86_64": 314, "aarch64": 274}[platform.machine()]
+    wish = struct.pack("IIQiIQQQ", 48, os.SCHED_OTHER, 0, os.nice(0), 0, 100_000_000, 0, 0)
+    ctypes.CDLL(None).syscall(sched_setattr, 0, wish, 0)
+
+
 def _serve(name: str, workload: str, machine: Machine, pipe: Connection) -> None:
     device = machine.device
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     if device == "cpu":
         os.sched_setaffinity(0, {machine.core})
+        _ask_for_long_turns()
     training = Training(workload, device, machine.bf16)
     guard = peer = None
     with tempfile.TemporaryDirectory() as out:
