@@ -6,7 +6,7 @@ from aegis_sdc.pytorch.session import Session
 
 
 def attach(session: Session) -> Sensor:
-    return Sensor(session)
+    return Sensor(session, operators.pair_matmuls)
 
 
 def install() -> None:

@@ -1,6 +1,7 @@
 """Shows the running passes the operators that can explain a difference, or prove a fault."""
 
 import functools
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,13 +12,7 @@ from aegis_sdc.pytorch import runtime
 from aegis_sdc.pytorch.interception import Kernel, intercept, observe
 from aegis_sdc.pytorch.patching import wrap_on_import
 from aegis_sdc.pytorch.sensors.recompute import influences
-from aegis_sdc.pytorch.sensors.recompute.passes import (
-    Pass,
-    Shield,
-    before_first_pass,
-    prepare,
-    running,
-)
+from aegis_sdc.pytorch.sensors.recompute.passes import Pass, Shield, running
 from aegis_sdc.pytorch.sensors.recompute.tensors import tensors_in, view_of
 
 _C: Any = torch._C
@@ -40,6 +35,8 @@ _RANDOM = (
 
 #: Set once torch.compile has taken in a checkpoint, whose passes it then runs unannounced.
 _compiled_checkpoints = False
+_matmuls_paired = False
+_hooking = threading.Lock()
 
 
 def _views(value: Any) -> list[native.View]:
@@ -137,23 +134,28 @@ def _noting_checkpoints(call: Kernel) -> Kernel:
     def noting(*args: Any, **kwargs: Any) -> Any:
         global _compiled_checkpoints
         _compiled_checkpoints = True
-        prepare()
+        pair_matmuls()
         return call(*args, **kwargs)
 
     return noting
 
 
-def _pair_matmuls() -> None:
-    for name in _REPEATABLE:
-        for suffix in ("", ".out"):
-            intercept(f"aten::{name}{suffix}", functools.partial(_pairing, f"aten::{name}", True))
-    for name in _GROUPED:
-        for operator in _overloads(name):
-            intercept(operator, functools.partial(_pairing, f"aten::{name}", False))
+def pair_matmuls() -> None:
+    """Left until the first pass, so that a program without checkpoints does not pay for it."""
+    global _matmuls_paired
+    with _hooking:
+        if _matmuls_paired:
+            return
+        _matmuls_paired = True
+        for name in _REPEATABLE:
+            for operator in (f"aten::{name}", f"aten::{name}.out"):
+                intercept(operator, functools.partial(_pairing, f"aten::{name}", True))
+        for name in _GROUPED:
+            for operator in _overloads(name):
+                intercept(operator, functools.partial(_pairing, f"aten::{name}", False))
 
 
 def install() -> None:
-    before_first_pass.append(_pair_matmuls)
     for name in _UNORDERED:
         for operator in _overloads(name):
             observe(operator, functools.partial(_pairing, f"aten::{name}", False))

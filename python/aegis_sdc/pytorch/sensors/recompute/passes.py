@@ -34,15 +34,6 @@ class _Running(threading.local):
 
 
 running = _Running()
-#: Hooks that a program without checkpoints should not pay for.
-before_first_pass: list[Callable[[], None]] = []
-_preparing = threading.Lock()
-
-
-def prepare() -> None:
-    with _preparing:
-        while before_first_pass:
-            before_first_pass.pop()()
 
 
 class Shield:
@@ -76,8 +67,9 @@ class Shield:
 
 
 class Sensor:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, pair_matmuls: Callable[[], None]) -> None:
         self.native = native.Sensor(session.native)
+        self.pair_matmuls = pair_matmuls
         self.names = Names()
 
 
@@ -186,7 +178,7 @@ class Pass:
                 (name, generator, influences.generator_state(generator))
                 for name, generator in shared.items()
             ]
-        prepare()
+        segment.session.sensors["recompute"].pair_matmuls()
         running.entered = [weakref.ref(each) for each in (*running.passes, self)]
 
     def activation(self, number: int, name: str, tensor: torch.Tensor) -> bool:
