@@ -9,11 +9,6 @@
 
 namespace aegis {
 
-/// Tensors are bf16 or fp16 with 64 or 128 contiguous channels, and `lse` is fp32 with contiguous
-/// queries. The rule has a positive scale and, for a causal mask, `right = 0`. A forward pass needs
-/// no gradients. `own_forward` says that a backward pass has the forward pass's very memory.
-struct FusedCall : Attention {};
-
 /// What the checks see in one call. An identity's residual is given over its tolerance.
 struct FusedResiduals {
   int64_t blocks = 0;
@@ -29,6 +24,10 @@ struct Record;
 
 /// Both passes only enqueue work on the host's stream, and throw `std::invalid_argument` for a call
 /// that the kernels do not take.
+///
+/// Tensors are bf16 or fp16 with 64 or 128 contiguous channels, and `lse` is fp32 with contiguous
+/// queries. The rule has a positive scale and, for a causal mask, `right = 0`. A forward pass needs
+/// no gradients. `own_forward` says that a backward pass has the forward pass's very memory.
 class AEGIS_API FusedAttention {
  public:
   /// What a forward pass leaves for its backward pass. It may own memory on the device.
@@ -45,11 +44,11 @@ class AEGIS_API FusedAttention {
   static bool can_address(const TensorView& tensor);
 
   /// For a forward pass that will have no backward pass, and so cannot be checked.
-  void infer(const FusedCall& call);
-  [[nodiscard]] Receipt forward(const FusedCall& call, Where where = {});
+  void infer(const Attention& call);
+  [[nodiscard]] Receipt forward(const Attention& call, Where where = {});
   /// Under activation checkpointing, `receipt` is the recomputation's, and `first` may be that of
   /// the first forward pass. A call without a receipt goes unchecked.
-  void backward(const FusedCall& call, const Receipt& receipt, const Receipt& first = {});
+  void backward(const Attention& call, const Receipt& receipt, const Receipt& first = {});
 
   /// Counts a call that the program's own kernel takes instead.
   void count_fallback(std::string_view reason);
@@ -57,7 +56,7 @@ class AEGIS_API FusedAttention {
   void warn(std::string_view topic, std::string_view detail);
 
   /// Runs both passes of a call that is not packed, with every check, and waits for the device.
-  FusedResiduals measure(const FusedCall& call);
+  FusedResiduals measure(const Attention& call);
 
  private:
   std::shared_ptr<Session> session_;

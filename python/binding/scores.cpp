@@ -38,9 +38,9 @@ const int32_t* offsets_of(nb::handle tensor) {
 }
 
 /// `starts` is empty, or has two equally long, contiguous int32 vectors on the tensors' device.
-void make_call(FusedCall* self, const nb::tuple& tensors, double scale, bool causal,
+void make_call(Attention* self, const nb::tuple& tensors, double scale, bool causal,
                const nb::tuple& starts) {
-  FusedCall call;
+  Attention call;
   for (size_t index = 0; index < std::min(tensors.size(), std::size(kFusedTensors)); ++index) {
     const auto view = view_of(tensors[index]);
     if (!view) throw std::invalid_argument("fused attention cannot read this kind of tensor");
@@ -52,7 +52,7 @@ void make_call(FusedCall* self, const nb::tuple& tensors, double scale, bool cau
     call.packing = {offsets_of(starts[0]), offsets_of(starts[1]),
                     static_cast<int64_t>(nb::len(nb::handle(starts[0]))) - 1};
   }
-  new (self) FusedCall(call);
+  new (self) Attention(call);
 }
 
 template <typename Work>
@@ -69,9 +69,9 @@ FusedAttention::Receipt record_of(const Receipt* receipt) {
 void bind_scores(nb::module_& parent) {
   nb::module_ module = parent.def_submodule("scores");
   const nb::class_<Receipt> receipt_type(module, "Receipt");
-  nb::class_<FusedCall>(module, "Call")
+  nb::class_<Attention>(module, "Call")
       .def("__init__", make_call)
-      .def_rw("same_memory", &FusedCall::own_forward);
+      .def_rw("same_memory", &Attention::own_forward);
   nb::class_<FusedResiduals>(module, "Residuals")
       .def_ro("blocks", &FusedResiduals::blocks)
       .def_ro("mismatches", &FusedResiduals::mismatches)
@@ -86,15 +86,15 @@ void bind_scores(nb::module_& parent) {
              return view && result_of([&] { return self.runs_on(view->device); });
            })
       .def("infer", [](FusedAttention& self,
-                       const FusedCall& call) { call_library([&] { self.infer(call); }); })
+                       const Attention& call) { call_library([&] { self.infer(call); }); })
       .def("forward",
-           [](FusedAttention& self, const FusedCall& call, LayerId layer, uint8_t pass) {
+           [](FusedAttention& self, const Attention& call, LayerId layer, uint8_t pass) {
              return Receipt{
                  result_of([&] { return self.forward(call, {layer, static_cast<Pass>(pass)}); })};
            })
       .def(
           "backward",
-          [](FusedAttention& self, const FusedCall& call, const Receipt* receipt,
+          [](FusedAttention& self, const Attention& call, const Receipt* receipt,
              const Receipt* first) {
             call_library([&] { self.backward(call, record_of(receipt), record_of(first)); });
           },
@@ -104,7 +104,7 @@ void bind_scores(nb::module_& parent) {
              call_library([&] { self.count_fallback(reason); });
            })
       .def("warn", &FusedAttention::warn)
-      .def("measure", [](FusedAttention& self, const FusedCall& call) {
+      .def("measure", [](FusedAttention& self, const Attention& call) {
         return result_of([&] { return self.measure(call); });
       });
   module.def("can_address", [](nb::handle tensor) {

@@ -96,7 +96,7 @@ class Fuzz : public GuardTest {
   Matrix b_{DType::kFloat32, 16, 12, 2};
   Matrix out_{DType::kFloat32, 9, 12};
   std::deque<Matrix> heads_;
-  FusedCall call_;
+  Attention call_;
 };
 
 TEST_F(Fuzz, Budgets) {

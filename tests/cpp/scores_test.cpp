@@ -42,7 +42,7 @@ class Tensors {
     return bits;
   }
 
-  FusedCall call;
+  Attention call;
 
  private:
   std::vector<Matrix> parts_;

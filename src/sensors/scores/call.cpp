@@ -38,7 +38,7 @@ const char* fault_in_offsets(const Problem& problem) {
   return nullptr;
 }
 
-const char* obstacle_of(const FusedCall& call, Pass pass) {
+const char* obstacle_of(const Attention& call, Pass pass) {
   if (const char* reason = obstacle(call)) return reason;
   const Problem problem = problem_of(call);
   const AttentionRule& rule = call.rule;
@@ -68,7 +68,7 @@ const char* obstacle_of(const FusedCall& call, Pass pass) {
 
 }  // namespace
 
-Call call_of(FusedCall call, Pass pass) {
+Call call_of(Attention call, Pass pass) {
   if (pass == Pass::kForward) {
     // Stand-ins of the right shapes, which a forward pass never touches.
     call.grad_out = call.grad_q = call.q;

@@ -9,7 +9,7 @@ namespace aegis::scores {
 inline constexpr const char* kOp = "aegis_sdc::attention";
 
 /// Throws `std::invalid_argument` if the kernels do not take the call. Nothing is drawn yet.
-Call call_of(FusedCall call, Pass pass);
+Call call_of(Attention call, Pass pass);
 
 /// Equal for calls whose ledgers have the same layout.
 uint64_t shape_of(const Problem& problem);

@@ -237,11 +237,11 @@ FusedAttention::FusedAttention(Guard& guard)
 
 bool FusedAttention::runs_on(Device device) { return kernels_->has(device); }
 
-void FusedAttention::infer(const FusedCall& call) {
+void FusedAttention::infer(const Attention& call) {
   kernels_->lane(call.q.device).forward(scores::call_of(call, Pass::kForward), nullptr);
 }
 
-FusedAttention::Receipt FusedAttention::forward(const FusedCall& call, Where where) {
+FusedAttention::Receipt FusedAttention::forward(const Attention& call, Where where) {
   const scores::Call checked = scores::call_of(call, Pass::kForward);
   const scores::Lane lane = kernels_->lane(call.q.device);
   if (session_ && session_->enter(where.pass)) return checker_->forward(lane, checked, where);
@@ -249,7 +249,7 @@ FusedAttention::Receipt FusedAttention::forward(const FusedCall& call, Where whe
   return nullptr;
 }
 
-void FusedAttention::backward(const FusedCall& call, const Receipt& receipt, const Receipt& first) {
+void FusedAttention::backward(const Attention& call, const Receipt& receipt, const Receipt& first) {
   const scores::Call checked = scores::call_of(call, Pass::kBackward);
   const scores::Lane lane = kernels_->lane(call.q.device);
   if (!session_ || !session_->enter(Pass::kBackward)) return lane.backward(checked, nullptr);
@@ -265,7 +265,7 @@ void FusedAttention::warn(std::string_view topic, std::string_view detail) {
   kernels_->warnings().warn(topic, detail);
 }
 
-FusedResiduals FusedAttention::measure(const FusedCall& call) {
+FusedResiduals FusedAttention::measure(const Attention& call) {
   const scores::Problem problem = scores::call_of(call, Pass::kBackward).problem;
   if (problem.packed()) throw std::invalid_argument("a packed call cannot be measured");
   const scores::Lane lane = kernels_->lane(call.q.device);
