@@ -6,8 +6,9 @@
 #include <exception>
 #include <stdexcept>
 #include <string>
-#include <string_view>
 #include <utility>
+
+#include "aegis/interrupted.h"
 
 namespace aegis::python {
 
@@ -40,24 +41,26 @@ inline std::exception_ptr& interrupt() {
 /// Runs the library for Python.
 template <typename Call>
 void call_library(const Call& call) {
-  {
+  try {
     const nanobind::gil_scoped_release release;
     call();
+  } catch (const std::exception&) {
+    if (!interrupt()) throw;
   }
   if (interrupt()) std::rethrow_exception(std::exchange(interrupt(), nullptr));
 }
 
-/// Whether the exception ends programs, or came from one of the program's signal handlers.
-inline bool is_for_the_program(const nanobind::python_error& error) {
-  if (!error.matches(PyExc_Exception)) return true;
-  for (nanobind::object entry = error.traceback(); entry.is_valid() && !entry.is_none();
-       entry = entry.attr("tb_next")) {
-    const nanobind::str name(entry.attr("tb_frame").attr("f_globals").attr("get")("__name__"));
-    const std::string_view module = name.c_str();
-    const std::string_view package = module.substr(0, module.find('.'));
-    if (package != "aegis_sdc" && package != "torch") return true;
+/// Keeps the exception that is being handled, if it is meant for the program.
+inline bool keep_for_the_program(const nanobind::python_error& error) {
+  try {
+    const auto signals = nanobind::module_::import_("aegis_sdc.signals");
+    if (nanobind::cast<bool>(signals.attr("is_for_the_program")(error.value())))
+      interrupt() = std::current_exception();
+  } catch (const nanobind::python_error&) {
+    // Only another signal makes the rule raise.
+    interrupt() = std::current_exception();
   }
-  return false;
+  return interrupt() != nullptr;
 }
 
 /// Runs Python for the library. The library takes any failure for its own, so an interrupt that
@@ -70,7 +73,7 @@ auto call_python(const Call& call) {
     return call();
   } catch (const nanobind::python_error& error) {
     const std::string message = nanobind::repr(error.value()).c_str();
-    if (is_for_the_program(error)) interrupt() = std::current_exception();
+    if (keep_for_the_program(error)) throw Interrupted(message);
     throw std::runtime_error(message);
   }
 }

@@ -13,6 +13,7 @@ import torch
 from aegis_sdc._native import jobs
 from aegis_sdc.guard import WrongResult
 from aegis_sdc.log import tell
+from aegis_sdc.signals import pass_on_if_from_a_handler
 
 if TYPE_CHECKING:
     from aegis_sdc.pytorch.session import Session
@@ -86,6 +87,7 @@ class Checkpoints:
         try:
             yield
         except (OSError, TypeError) as error:
+            pass_on_if_from_a_handler(error)
             if not self._warned:
                 tell(f"aegis-sdc: warning: a checkpoint is not recorded: {error}")
             self._warned = True

@@ -5,7 +5,6 @@ lines when it is compiled, which Inductor's cache keeps with it. The code itself
 """
 
 import bisect
-import contextlib
 import os
 import re
 import sys
@@ -16,6 +15,7 @@ from typing import Any
 from aegis_sdc.pytorch.interception import Kernel
 from aegis_sdc.pytorch.layers import BACKWARD, RECOMPUTE, Layers
 from aegis_sdc.pytorch.patching import wrap_on_import
+from aegis_sdc.signals import suppress_own
 
 #: By line: the module's path under the compiled one, and whether the line is forward work. Only
 #: plain types, since a process without this package may read the cache.
@@ -78,7 +78,7 @@ def _naming(initialise: Kernel) -> Kernel:
     def initialise_and_name(graph: Any, *args: Any, **kwargs: Any) -> None:
         initialise(graph, *args, **kwargs)
         # Without a table, operators go by the name of the compiled module.
-        with contextlib.suppress(Exception):
+        with suppress_own(Exception):
             setattr(graph, _TABLE, _lines_by_module(graph, kwargs.get("graph") or args[1]))
 
     return initialise_and_name
@@ -100,7 +100,7 @@ def refine(layers: Layers, where: tuple[int, int]) -> tuple[int, int]:
     graph = running.graph
     if (lines := getattr(graph, _TABLE, None)) is None:
         lines = {}
-        with contextlib.suppress(Exception):
+        with suppress_own(Exception):
             lines = _lines_by_source(graph)
         setattr(graph, _TABLE, lines)
     file = f"{getattr(graph, 'cache_key', None)}.py"

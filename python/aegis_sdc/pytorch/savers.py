@@ -1,6 +1,5 @@
 """Finds the checkpoints that a program saves through the usual functions."""
 
-import contextlib
 import functools
 import inspect
 import itertools
@@ -15,6 +14,7 @@ from aegis_sdc.pytorch import runtime
 from aegis_sdc.pytorch.checkpoints import Checkpoints, name_of
 from aegis_sdc.pytorch.interception import hidden_from_compiler
 from aegis_sdc.pytorch.patching import Function, wrap_on_import
+from aegis_sdc.signals import suppress_own
 
 _MOST_ITEMS = 256
 _DEEPEST = 4
@@ -128,7 +128,7 @@ def _watching(
         found = None
         if (session := runtime.active) is not None and session.checkpoints.trainer is not None:
             # A call that cannot be understood is the saver's to accept or refuse.
-            with contextlib.suppress(Exception):
+            with suppress_own(Exception):
                 if described := describe(_signature(saver).bind(*args, **kwargs).arguments):
                     path, found = name_of(described.target), described
         if session is None or found is None or not session.checkpoints.is_new(path):

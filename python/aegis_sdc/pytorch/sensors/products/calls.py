@@ -11,7 +11,7 @@ from aegis_sdc._native.product import Scaling, Split
 from aegis_sdc.pytorch import runtime
 from aegis_sdc.pytorch.interception import Kernel
 from aegis_sdc.pytorch.session import Session
-from aegis_sdc.signals import pass_on_if_from_a_handler
+from aegis_sdc.signals import pass_on_if_from_a_handler, suppress_own
 
 #: What an adapter raises for arguments that it does not expect.
 _MISFITS = (RuntimeError, TypeError, ValueError, LookupError, AttributeError)
@@ -100,7 +100,7 @@ def _begin(session: Session, parts: Sequence[Part]) -> list[tuple[Part, native.C
         drawn.append((part, check))
         if part.overwritten is not None:
             # Without the copy, `finish` counts the call as unchecked.
-            with contextlib.suppress(*_MISFITS), _unseen():
+            with suppress_own(*_MISFITS), _unseen():
                 check.keep(part.overwritten())
     return drawn
 

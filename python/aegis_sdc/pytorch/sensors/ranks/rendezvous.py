@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from aegis_sdc import seats
 from aegis_sdc._native import ranks as native
+from aegis_sdc.signals import pass_on_if_from_a_handler, suppress_own
 
 _ADDRESS_VARIABLE = "AEGIS_SDC_ADDRESS"
 _LOOPBACK = "127.0.0.1"
@@ -55,6 +56,7 @@ class Rendezvous:
                 raise RuntimeError("the process group was made again with other ranks")
             _store().set(f"{self._prefix}{rank}", self._text)
         except Exception as error:
+            pass_on_if_from_a_handler(error)
             self._failed = True
             self._ranks.leave(str(error))
         self.look_up()
@@ -75,6 +77,7 @@ class Rendezvous:
                 if store.check([key := f"{self._prefix}{peer}"]):
                     self._ranks.introduce(peer, store.get(key).decode())
         except Exception as error:
+            pass_on_if_from_a_handler(error)
             self._ranks.warn("some ranks could not be looked up", str(error))
 
 
@@ -93,16 +96,12 @@ def _address_towards_store() -> str:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     host = getattr(store, "host", None) or os.environ.get("MASTER_ADDR") or socket.gethostname()
-    try:
+    candidates = []
+    with suppress_own(OSError):
         candidates = socket.getaddrinfo(host, getattr(store, "port", 1), type=socket.SOCK_DGRAM)
-    except OSError:
-        candidates = []
     for family, kind, _, _, address in candidates:
-        try:
-            with socket.socket(family, kind) as probe:
-                # This picks a route, and sends nothing.
-                probe.connect(address)
-                return str(probe.getsockname()[0])
-        except OSError:
-            continue
+        with suppress_own(OSError), socket.socket(family, kind) as probe:
+            # This picks a route, and sends nothing.
+            probe.connect(address)
+            return str(probe.getsockname()[0])
     return _LOOPBACK

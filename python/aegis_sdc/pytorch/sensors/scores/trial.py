@@ -35,7 +35,8 @@ def obstacle(q: Tensor) -> str | None:
         thread = threading.Thread(target=_try, args=(kind, operators.current_kernels()))
         try:
             thread.start()
-        except RuntimeError:
+        except RuntimeError as error:
+            pass_on_if_from_a_handler(error)
             outcomes[kind] = "the kernels could not be compared with PyTorch's"
         else:
             thread.join()
@@ -47,7 +48,6 @@ def _try(kind: Kind, kernels: native.Kernels) -> None:
         with torch.autograd.set_multithreading_enabled(False):
             outcomes[kind] = run_inside(_compare, kind, (), {})
     except Exception as error:  # Whatever went wrong, PyTorch's kernel still works.
-        pass_on_if_from_a_handler(error)
         outcomes[kind] = _DISAGREE
         kernels.warn("fused attention is not used", f"on {kind[0]}, in {kind[1]}: {error}")
 
