@@ -1,8 +1,12 @@
 import os
+import random
 
+import numpy as np
 import pytest
 import torch
 
+from aegis_sdc.pytorch.sensors.recompute import operators
+from process_state import ProcessState
 from ranks_support import Jobs
 from support import Command
 
@@ -26,8 +30,16 @@ def gpu(device):
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
+def _isolated():
+    """A test starts alike after any other, and what it leaves behind fails it alone."""
+    for seed in (torch.manual_seed, random.seed, np.random.seed):
+        seed(0)
+    # One compiled checkpoint makes the recompute sensor pair all later matmuls of its process.
+    operators._compiled_checkpoints = False
+    state = ProcessState()
+    yield
+    left_behind = state.restore()
+    assert not left_behind
 
 
 @pytest.fixture

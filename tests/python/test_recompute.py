@@ -156,12 +156,17 @@ def test_a_difference_without_proof_is_suspect(out, device, calls, steps):
 
 
 def test_sampling_draws_once_for_both_passes(out, device):
+    model = Stack("non-reentrant", mlp()).to(device)
     with watching(out, budget="1%") as guard:
-        run(Stack("non-reentrant", mlp()).to(device), 60)
+        # The rate follows the machine's speed, so this goes on until both outcomes were drawn.
+        for steps in range(60, 60_000, 60):
+            run(model, 60)
+            if 0 < coverage(guard)["checked"] < steps:
+                break
     counts = coverage(guard)
-    assert counts["seen"] == 60
+    assert counts["seen"] == steps
     assert counts["checked"] > 0
-    assert set(counts["unchecked"]) <= {"not sampled"}
+    assert counts["unchecked"] == {"not sampled": steps - counts["checked"]}
 
 
 def test_a_backward_pass_that_runs_twice(out, device):

@@ -1,11 +1,13 @@
 """Programs that do not repeat themselves are told so once, and no device is blamed."""
 
 import contextlib
+import ctypes
+import gc
 import random
+import sys
 import weakref
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from torch import nn
@@ -228,6 +230,20 @@ def test_hooked_operators_behave_as_before_inside_a_segment(out, device):
     assert coverage(guard)["checked"] == 1
 
 
+def bytes_in_use():
+    """By the allocators' own counts. The resident size also moves with the kernel's huge pages."""
+
+    class Usage(ctypes.Structure):
+        _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = Usage
+    gc.collect()
+    counts = mallinfo2().counts
+    mapped, in_heap, largest_python_block = counts[4], counts[7], 512
+    return mapped + in_heap + largest_python_block * sys.getallocatedblocks()
+
+
 @BOTH
 def test_forward_passes_without_a_backward_leak_nothing(out, device, form):
     x = torch.randn(2, device=device, requires_grad=True)
@@ -235,7 +251,7 @@ def test_forward_passes_without_a_backward_leak_nothing(out, device, form):
     def forwards(count):
         for _ in range(count):
             FORMS[form](lambda y: y.sin().sin(), x, preserve_rng_state=False)
-        return psutil.Process().memory_info().rss
+        return bytes_in_use()
 
     with watching(out) as guard:
         before = forwards(500)

@@ -28,14 +28,17 @@ DRILL = f"site=matmul,{FAULT}"
 IMPORTS = [f"torch.distributed.{name}" for name in ("fsdp", "pipelining", "tensor.parallel")]
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
+@pytest.fixture
+def port():
+    """It stays bound, so that no other test is given it before the job's store listens there."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield str(holder.getsockname()[1])
 
 
-def torchrun(*options):
-    address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+def torchrun(port, *options):
+    address = ["--master-addr", "127.0.0.1", "--master-port", port]
     return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *address, *options]
 
 
@@ -151,8 +154,8 @@ def test_the_gate_keeps_the_last_clean_state(jobs, tmp_path, stack, part):
     assert_names_rank_1_alone(aegis_sdc.read_report(outcome.out))
 
 
-def test_a_crash_is_restarted_as_a_new_attempt_and_a_wrong_result_is_not(command, out):
-    line = [*drill(out), *torchrun("--max-restarts=2"), PROGRAM, "ddp", FOREVER]
+def test_a_crash_is_restarted_as_a_new_attempt_and_a_wrong_result_is_not(command, out, port):
+    line = [*drill(out), *torchrun(port, "--max-restarts=2"), PROGRAM, "ddp", FOREVER]
     result = command(*line, env=os.environ | LOOPBACK | {"CRASH_AT": "0"})
     assert result.returncode == 17, result.stderr
     assert_names_rank_1_alone(aegis_sdc.read_report(out), attempt=1)
@@ -160,7 +163,7 @@ def test_a_crash_is_restarted_as_a_new_attempt_and_a_wrong_result_is_not(command
     assert "Attempt 1:" in result.stderr
 
 
-def test_accelerate_ends_with_a_wrong_result(command, out):
+def test_accelerate_ends_with_a_wrong_result(command, out, port):
     pytest.importorskip("accelerate")
     launch = [
         sys.executable,
@@ -169,16 +172,16 @@ def test_accelerate_ends_with_a_wrong_result(command, out):
         "--multi_gpu",
         "--num_processes=2",
     ]
-    launch += ["--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
+    launch += ["--main_process_ip=127.0.0.1", f"--main_process_port={port}"]
     line = [*drill(out), *launch, PROGRAM, "tensor_parallel", FOREVER]
     result = command(*line, env=os.environ | LOOPBACK)
     assert result.returncode == 17, result.stderr
     assert_names_rank_1_alone(aegis_sdc.read_report(out))
 
 
-def test_a_launcher_per_slurm_task_makes_one_job_with_one_summary(command, out):
+def test_a_launcher_per_slurm_task_makes_one_job_with_one_summary(command, out, port):
     step = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "MASTER_ADDR": "127.0.0.1"}
-    step |= {"SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2", "MASTER_PORT": free_port()}
+    step |= {"SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2", "MASTER_PORT": port}
     tasks = [
         subprocess.Popen(
             command.line(*drill(out), sys.executable, PROGRAM, "1f1b", FOREVER),
