@@ -4,12 +4,16 @@ import signal
 import subprocess
 
 import pytest
+import torch
 
 from aegis_sdc.cli.preflight import preflight
 
 
 @pytest.fixture
 def run(capsys, device):
+    # The memory test would take what earlier tests have left cached for another program's.
+    torch.cuda.empty_cache()
+
     def call(test, **options):
         name = "cpu" if device == "cpu" else "cuda:0"
         code = preflight(name, test, **{"memory": "4M", "seconds": 0, "as_json": True, **options})
