@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import traceback
 from collections.abc import Iterator
 
 
@@ -13,6 +12,8 @@ def is_for_the_program(error: BaseException) -> bool:
     """
     if not isinstance(error, Exception):
         return True
+    import traceback  # Here, since `status` must start quickly.
+
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     return any(
         item is interrupted
