@@ -4,6 +4,7 @@
 #include "graphs/kernels.h"
 #include "rig.h"
 #include "sensors/attention/kernels.h"
+#include "sensors/product/kernels.h"
 #include "sensors/recompute/kernels.h"
 
 namespace aegis::emulator {
@@ -59,6 +60,7 @@ TEST_F(CudaBackend, LoadsEverySensorsKernelsWhenItStarts) {
   const std::set<const void*> at_start = machine.loaded_kernels;
   make_cuda_matmul_kernels(*backend, host_, own_);
   attention::make_cuda_kernels(*backend, host_);
+  make_cuda_product_kernels(kDevice);
   make_cuda_fingerprint_kernel(kDevice);
   make_cuda_graph_kernels(kDevice);
   EXPECT_EQ(machine.loaded_kernels, at_start);

@@ -201,15 +201,16 @@ __global__ void product_copy_kernel(const __grid_constant__ FactorPair pair) {
   copy_factor(pair.to, pair.from, {thread_in_grid(), threads_in_grid()});
 }
 
+const KernelLoader kLoader([] {
+  preload(product_bands_kernel);
+  preload(product_tiles_kernel);
+  preload(product_judge_kernel);
+  preload(product_copy_kernel);
+});
+
 class CudaProductKernels final : public ProductKernels {
  public:
-  explicit CudaProductKernels(int index) : context_(index) {
-    const RelaxedScope scope(context_);
-    preload(product_bands_kernel);
-    preload(product_tiles_kernel);
-    preload(product_judge_kernel);
-    preload(product_copy_kernel);
-  }
+  explicit CudaProductKernels(int index) : context_(index) {}
 
   [[nodiscard]] size_t band_bytes(const ProductProblem& problem) const override {
     return problem.slices() * kBlock * sizeof(float);
