@@ -58,6 +58,16 @@ def llama(device, **config):
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**defaults | config)).to(device)
 
 
+def mixtral(device, dtype=torch.float32, **config):
+    import transformers
+
+    torch.manual_seed(0)
+    defaults = {"vocab_size": 256, "num_attention_heads": 2, "use_cache": False}
+    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**defaults | config))
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    return model.to(device, dtype)
+
+
 def train(model, steps, autocast=torch.bfloat16, batch=4, tokens=64):
     """Train a language model, and return its weights and the random state."""
     device = next(model.parameters()).device.type

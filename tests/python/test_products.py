@@ -20,7 +20,7 @@ from product_support import (
     random_scales,
     written,
 )
-from support import same_state, sees_accumulators, train, verdicts, watching
+from support import mixtral, same_state, sees_accumulators, train, verdicts, watching
 
 FORMS = ("rows", "columns", "depth", "batch")
 
@@ -142,23 +142,9 @@ def test_fp8_and_experts_train_unchanged_and_a_fault_has_its_step(device, out, p
 
 
 def mixture_of_experts(device, dtype):
-    import transformers
-
-    torch.manual_seed(0)
-    config = transformers.MixtralConfig(
-        vocab_size=256,
-        hidden_size=64,
-        intermediate_size=96,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        num_key_value_heads=1,
-        num_local_experts=24,
-        use_cache=False,
-        experts_implementation="grouped_mm",
-    )
-    model = transformers.MixtralForCausalLM(config).to(device, dtype)
-    model.gradient_checkpointing_enable()
-    return model
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+    sizes |= {"num_key_value_heads": 1, "num_local_experts": 24}
+    return mixtral(device, dtype, experts_implementation="grouped_mm", **sizes)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

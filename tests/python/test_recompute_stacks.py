@@ -1,11 +1,10 @@
 """Checkpoints under sharding, and around real routing."""
 
 import pytest
-import torch
 import torch.distributed as dist
 
 from recompute_support import LATE, Flip, Stack, coverage, findings, mlp, run
-from support import same_state, train, watching
+from support import mixtral, same_state, train, watching
 
 
 @pytest.fixture
@@ -29,23 +28,11 @@ def test_a_fault_in_a_block_whose_weights_fsdp2_frees(out, device, mesh):
 
 
 def test_mixture_of_experts_is_checked_quiet_and_unchanged(out, device):
-    import transformers
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    sizes |= {"num_key_value_heads": 2, "num_local_experts": 4}
 
     def attempt():
-        torch.manual_seed(0)
-        config = transformers.MixtralConfig(
-            vocab_size=256,
-            hidden_size=32,
-            intermediate_size=32,
-            num_hidden_layers=1,
-            num_attention_heads=2,
-            num_key_value_heads=2,
-            num_local_experts=4,
-            use_cache=False,
-        )
-        model = transformers.MixtralForCausalLM(config).to(device)
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-        return train(model, 4, autocast=None, tokens=8)
+        return train(mixtral(device, **sizes), 4, autocast=None, tokens=8)
 
     with watching(out) as guard:
         protected = attempt()
