@@ -102,10 +102,10 @@ TEST_P(ModelledGpu, IsQuietWhenHealthyAndFlagsASmallFault) {
 
 INSTANTIATE_TEST_SUITE_P(
     Depths, ModelledGpu,
-    ::testing::Values(Setting{TensorCore::hopper(), Route::kFused, 64, 0.004},
-                      Setting{TensorCore::hopper(), Route::kFused, 1024, 0.004},
-                      Setting{TensorCore::hopper(), Route::kFused, 4096, 0.004},
-                      Setting{TensorCore::hopper(), Route::kFused, 16384, 0.015},
+    ::testing::Values(Setting{TensorCore::hopper(), Route::kFused, 64, 0.002},
+                      Setting{TensorCore::hopper(), Route::kFused, 1024, 0.002},
+                      Setting{TensorCore::hopper(), Route::kFused, 4096, 0.002},
+                      Setting{TensorCore::hopper(), Route::kFused, 16384, 0.006},
                       Setting{TensorCore::hopper(), Route::kWide, 4096, 0.008},
                       Setting{TensorCore::ampere(), Route::kWide, 1024, 0.004},
                       Setting{TensorCore::ampere(), Route::kWide, 4096, 0.015}));

@@ -60,6 +60,25 @@ def test_the_cpu_flags_a_fault_of_an_eighth_of_a_per_cent_at_large_depths(depth)
     assert flagged() >= 99
 
 
+def test_collapsed_attention_heads_stay_away_from_the_verifier(out):
+    """Operands of rank one whose products cancel. Some weights nearly cancel their rows as well."""
+    rows, cols = torch.randn(2, 4096, 4, 1)
+    left, right = torch.randn(2, 4096, 1, 4)
+    right -= left * (left * right).sum(-1, True) / left.square().sum(-1, True)
+    assert flags(out, rows * left, (cols * right).mT)[0] == 0
+
+
+@pytest.mark.parametrize("filled", [slice(None), slice(512), slice(-512, None)])
+def test_the_drift_of_a_tensor_core_is_predicted_wherever_the_terms_lie_in_k(filled):
+    a, b = torch.randn(2, 128, 4096).bfloat16()
+    a[:, filled] *= 16
+    accumulator = torch.empty(128, 128)
+    round_off.accumulate_as_hopper(a, b.T, accumulator)
+    scores = [round_off.scores(round_off.Unit.HOPPER, a, b.T, accumulator, n) for n in range(50)]
+    # One gain for all terms leaves 0.2 and more.
+    assert torch.tensor(scores).square().mean().sqrt() < 0.15
+
+
 def hopper(a, b):
     """The tensor core's rule, spelt out."""
 

@@ -27,9 +27,10 @@ double accumulation_noise(const Arithmetic& arithmetic, double depth) {
     const double chain = arithmetic.blocked ? std::min(depth, kLongestBlock) + depth / 16 : depth;
     return std::sqrt(0.04 * chain + kOwnVariance);
   }
-  // Cuts toward zero add up with the number of steps, and not with its root.
+  // Cuts toward zero add up with the number of steps, and not with its root. In order, `Drift`
+  // predicts them, but for where each partial sum lies between two powers of two.
   const double steps = depth / arithmetic.truncating_step;
-  const double drift = (arithmetic.in_order ? 0.1 : 0.16) * steps;
+  const double drift = (arithmetic.in_order ? 0.04 : 0.16) * steps;
   return std::sqrt(drift * drift + 0.3 * steps + kOwnVariance);
 }
 
@@ -57,10 +58,9 @@ Tolerance tolerance_for(const Matmul& call, Route route, const Arithmetic& arith
     noise += std::ldexp(0.5, -arithmetic.fraction_bits);
   }
   tolerance.relative = deviations * noise;
-  if (arithmetic.truncating_step != 0) {
+  if (arithmetic.truncating_step != 0 && !arithmetic.in_order) {
     // A split of K has a smaller bias, by how much is unknown, so take half.
-    tolerance.gain =
-        1 - accumulator.unit * depth / arithmetic.truncating_step / (arithmetic.in_order ? 4 : 8);
+    tolerance.gain = 1 - accumulator.unit * depth / arithmetic.truncating_step / 8;
   }
   // PyTorch gives some bf16 calls on a CPU to the kernel that flushes, and does not say which.
   const bool may_flush = arithmetic.flushes || (route == Route::kOwn && arithmetic.blocked &&

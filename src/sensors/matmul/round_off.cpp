@@ -54,7 +54,8 @@ std::vector<double> block_scores(MatrixUnit unit, const TensorView& a, const Ten
   for (BlockSums& sums : cpu::sum_blocks(job, cpu::available_passes().front())) {
     sums.accumulator = sums.stored;
     sums.addend.energy = NAN;  // Leaves out the second comparison, of the rounded output.
-    result.push_back(score(sums, ticket.tolerance));
+    result.push_back(unit == MatrixUnit::kCpu ? cpu::score_block(job, std::ssize(result), sums)
+                                              : score(sums, ticket.tolerance));
   }
   return result;
 }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "sensors/matmul/drift.h"
+
 namespace aegis::emulator {
 namespace {
 
@@ -199,12 +201,13 @@ Sum exact_product(const Job& job, const Operands& block) {
     }
     return sum;
   };
+  const Drift drift(job.ticket.arithmetic, block.a.cols);
   long double value = 0;
   long double energy = 0;
   for (int64_t k = 0; k < block.a.cols; ++k) {
     const long double term = weighted(block.a, k, job.ticket.row_weights) *
                              weighted(block.b.transposed(), k, job.ticket.col_weights);
-    value += term;
+    value += term * drift.gain(static_cast<double>(k));
     energy += term * term;
   }
   return {static_cast<double>(value), static_cast<double>(energy)};

@@ -174,6 +174,17 @@ TEST_F(Sums, Fp32OperandsAreShortenedButANanStaysOne) {
   EXPECT_FALSE(is_finite(inspect(job, {}).sums.product.energy));
 }
 
+TEST_F(Sums, EachTermOfTheProductDriftsByItsPlaceInK) {
+  // Several chunks, and a drift far above the precision of the comparison.
+  Job job = job_for({.m = 16, .n = 16, .k = 1100});
+  const Sum plain = inspect(job, {}).sums.product;
+  job.ticket.arithmetic.truncating_step = 1;
+  job.ticket.arithmetic.in_order = true;
+  const Sum drifted = inspect(job, {}).sums.product;
+  expect_near(drifted, exact_product(job, job.operands), 0x1p-24, 1e-5);
+  EXPECT_GT(std::abs(drifted.value - plain.value), 0x1p-20 * std::sqrt(plain.energy));
+}
+
 TEST_F(Sums, AlignmentChangesNoBit) {
   Job job = job_for({});
   const BlockSums aligned = inspect(job, {}).sums;

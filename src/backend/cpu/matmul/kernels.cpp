@@ -84,7 +84,7 @@ class CpuMatmulKernels final : public MatmulKernels {
     const auto copies = {make_summable(views.a, true), make_summable(views.b, true),
                          make_summable(views.addend, !views.accumulator.present()),
                          make_summable(views.out, true)};
-    const std::vector<BlockSums> sums = cpu::sum_blocks(dense, cpu::available_passes().front());
+    std::vector<BlockSums> sums = cpu::sum_blocks(dense, cpu::available_passes().front());
     if (job.goal == Job::Goal::kJudge) judge(job, sums);
     if (job.goal == Job::Goal::kInspect) inspect(job, sums);
   }
@@ -114,13 +114,15 @@ class CpuMatmulKernels final : public MatmulKernels {
     return memory;
   }
 
-  void judge(const Job& job, const std::vector<BlockSums>& sums) {
+  void judge(const Job& job, std::vector<BlockSums>& sums) {
     int64_t worst = 0;
     double worst_score = 0;
     uint32_t flagged = 0;
     uint64_t not_judged = 0;
     for (int64_t index = 0; index < std::ssize(sums); ++index) {
-      const double value = score(sums[index], job.ticket.tolerance);
+      double value = score(sums[index], job.ticket.tolerance);
+      // Only a new worst gets the second look, so a device that is wrong everywhere stays quick.
+      if (value > worst_score) value = cpu::score_block(job, index, sums[index]);
       not_judged += value == kNotJudged ? 1 : 0;
       flagged += value > 1 ? 1 : 0;
       if (value > worst_score) std::tie(worst, worst_score) = std::pair(index, value);

@@ -2,9 +2,11 @@
 
 #include <array>
 #include <memory>
+#include <numeric>
 
 #include "backend/cpu/matmul/wide.h"
 #include "backend/cpu/parallel.h"
+#include "sensors/matmul/drift.h"
 
 namespace aegis::cpu {
 namespace {
@@ -101,6 +103,7 @@ class Summer {
         passes_(passes),
         s_(weights_for(job.ticket.row_weights)),
         t_(weights_for(job.ticket.col_weights)),
+        drift_(job.ticket.arithmetic, job.operands.a.cols),
         left_(job.operands.a, s_, job.ticket.arithmetic, passes),
         right_(job.operands.b.transposed(), t_, job.ticket.arithmetic, passes) {}
 
@@ -162,10 +165,23 @@ class Summer {
     }
   }
 
+  /// Of the operand sums for `count` values of k, from `first` on.
+  [[nodiscard]] Sum dot(const void* x, const void* y, int64_t first, int64_t count) const {
+    const DType dtype = job_.operands.a.dtype;
+    if (!drift_.present()) return passes_.dot(x, y, count, dtype);
+    // No CPU drifts. This is for the model of a tensor core, whose accumulators are fp32.
+    Sum sum;
+    for (int64_t k = 0; k < count; ++k) {
+      const double term = double{static_cast<const float*>(x)[k]} * static_cast<const float*>(y)[k];
+      sum.value += term * drift_.gain(static_cast<double>(first + k));
+      sum.energy += term * term;
+    }
+    return sum;
+  }
+
   [[nodiscard]] Sum product(Position at) const {
     const Matrices& a = job_.operands.a;
-    Sum sum =
-        passes_.dot(left_.band(at.batch, at.row), right_.band(at.batch, at.col), a.cols, a.dtype);
+    Sum sum = dot(left_.band(at.batch, at.row), right_.band(at.batch, at.col), 0, a.cols);
     if (is_finite(sum.energy) || a.dtype == DType::kFloat16) return unscaled(sum, kUp, kUp);
     constexpr int64_t kChunk = 512;
 
@@ -175,8 +191,7 @@ class Summer {
       double y[kChunk];
       const float left = left_.sum_in_range(at.batch, at.row, first, kChunk, x);
       const float right = right_.sum_in_range(at.batch, at.col, first, kChunk, y);
-      const Sum part =
-          unscaled(passes_.dot(x, y, least(kChunk, a.cols - first), a.dtype), left, right);
+      const Sum part = unscaled(dot(x, y, first, least(kChunk, a.cols - first)), left, right);
       sum = {sum.value + part.value, sum.energy + part.energy};
     }
     return sum;
@@ -206,14 +221,37 @@ class Summer {
   const Passes& passes_;
   const Weights& s_;
   const Weights& t_;
+  Drift drift_;
   BandSums left_;
   BandSums right_;
 };
+
+/// For each k, the sum of the weighted squares in one band of A, or of B transposed.
+std::vector<double> band_energies(const Matrices& band, const Weights& weights) {
+  std::vector<double> energies(band.cols);
+  for_each_position(band, [&](Position at) {
+    const double term = band.value(at) * weights.values[at.row];
+    energies[at.col] += term * term;
+  });
+  return energies;
+}
 
 }  // namespace
 
 std::vector<BlockSums> sum_blocks(const Job& job, const Passes& passes) {
   return Summer(job, passes).run();
+}
+
+double score_block(const Job& job, int64_t index, BlockSums& sums) {
+  const Ticket& ticket = job.ticket;
+  const double estimate = score(sums, ticket.tolerance);
+  if (estimate <= 1 || !is_finite(estimate)) return estimate;
+  const Operands block = block_of(job.operands, job.operands.out.block_position(index));
+  const auto left = band_energies(block.a, weights_for(ticket.row_weights));
+  const auto right = band_energies(block.b.transposed(), weights_for(ticket.col_weights));
+  const double energy = std::inner_product(left.begin(), left.end(), right.begin(), 0.0);
+  if (is_finite(energy)) sums.product.energy = std::max(sums.product.energy, energy);
+  return score(sums, ticket.tolerance);
 }
 
 }  // namespace aegis::cpu

@@ -9,6 +9,7 @@
 
 #include "backend/cuda/reduce.cuh"
 #include "backend/cuda/runs.cuh"
+#include "sensors/matmul/drift.h"
 
 namespace aegis::gpu {
 namespace {
@@ -35,6 +36,7 @@ struct JudgeParams {
   Position origin;
   Workspace workspace;
   Outbox outbox;
+  Drift drift;
   /// No device has the memory for a workspace of 2^32 chunks of patches.
   uint32_t patch_rows;
   uint32_t patch_cols;
@@ -83,8 +85,9 @@ __device__ __forceinline__ Position corner_of(const JudgeParams& p, uint32_t pat
 }
 
 /// Leaves each warp's totals in shared memory.
-__device__ __forceinline__ void multiply_bands(const Workspace& workspace, Position corner,
-                                               uint32_t chunk, JudgeShared& shared) {
+__device__ __forceinline__ void multiply_bands(const Workspace& workspace, const Drift& drift,
+                                               Position corner, uint32_t chunk,
+                                               JudgeShared& shared) {
   const int rows = least(kQuarterSide, workspace.block_rows - corner.row);
   const int cols = least(kQuarterSide, workspace.block_cols - corner.col);
   const int64_t k = chunk * workspace.chunk;
@@ -98,6 +101,7 @@ __device__ __forceinline__ void multiply_bands(const Workspace& workspace, Posit
   double sums[2 * kQuarterBlocks] = {};  // Each block's value, then its energy.
 #pragma unroll 1
   for (int pair = threadIdx.x % kTeam; pair < pairs; pair += kTeam) {
+    const double gain = drift.gain(static_cast<double>(k + 2 * pair));
     double2 a[kQuarterSide];
     double2 b[kQuarterSide];
 #pragma unroll
@@ -112,7 +116,7 @@ __device__ __forceinline__ void multiply_bands(const Workspace& workspace, Posit
         const double left = half == 0 ? a[i / kQuarterSide].x : a[i / kQuarterSide].y;
         const double right = half == 0 ? b[i % kQuarterSide].x : b[i % kQuarterSide].y;
         const double term = left * right;
-        sums[2 * i] += term;
+        sums[2 * i] = fma(term, gain, sums[2 * i]);
         sums[2 * i + 1] = fma(term, term, sums[2 * i + 1]);
       }
     }
@@ -128,7 +132,7 @@ __device__ __forceinline__ void take_item(const JudgeParams& p, uint32_t item,
   const uint32_t chunk = item % p.chunks;
   const int team = threadIdx.x / kTeam;
   const Position corner = corner_of(p, p.first_patch + item / p.chunks, team);
-  multiply_bands(workspace, corner, chunk, shared);
+  multiply_bands(workspace, p.drift, corner, chunk, shared);
   __syncthreads();
 
   const int block = threadIdx.x % kTeam;
@@ -322,6 +326,7 @@ void launch_judge(const Job& job, const Workspace& workspace, const Outbox& outb
   p.origin = job.origin;
   p.workspace = workspace;
   p.outbox = outbox;
+  p.drift = {job.ticket.arithmetic, job.operands.a.cols};
   p.peak = job.peak;
   p.patch_rows = ceil_div(workspace.block_rows, kPatchSide);
   p.patch_cols = ceil_div(workspace.block_cols, kPatchSide);
