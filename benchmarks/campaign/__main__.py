@@ -13,27 +13,20 @@ import transformers
 from aegis_sdc.offline.progress import Progress as Bar
 from aegis_sdc.settings import Settings
 
-from . import cases, drills, latency, loss_watch, results, sizes, soak
+from . import cases, drills, latency, loss_watch, presets, results, sizes, soak
 from .models import MODELS
 from .training import PRECISIONS, Progress, Recipe, Row, best_precision
 
-#: Each with the models that it takes by default.
-PARTS = {
-    "drills": ["llama-128", "gpt2", "smollm2"],
-    "sizes": ["llama-8b-layer", "gpt2", "smollm2"],
-    "loss": ["llama-128"],
-    "latency": ["llama-128"],
-    "soak": list(soak.MODELS),
-    "summary": [],
-}
+PARTS = [*presets.QUICK, "summary"]
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.campaign", description=__doc__)
     add = parser.add_argument
-    add("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    add("--parts", nargs="+", choices=PARTS, default=PARTS)
     add("--out", type=Path, default=Path("build/campaign"))
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--thorough", action="store_true", help="every case, as on a GPU; a CPU gets a sample")
     add("--models", nargs="+", choices=MODELS, help="in place of each part's own")
     add("--precision", choices=PRECISIONS, help="by default bf16, or fp32 on a CPU without AVX-512")
     add("--seed", type=int, default=0)
@@ -42,12 +35,12 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add = parser.add_argument_group("drills").add_argument
     add("--sites", nargs="+", choices=cases.SITES, default=list(cases.SITES))
     add("--timings", nargs="+", choices=cases.TIMINGS, default=list(cases.TIMINGS))
-    add("--per-site", type=int, help="cases drawn for each site; by default all")
+    add("--per-site", type=int, help="cases drawn for each site")
     add("--patience", type=int, default=6, help="steps to wait for a verdict")
 
     add = parser.add_argument_group("sizes").add_argument
-    add("--places", type=int, default=50, help="faults in each matmul")
-    add("--verified", type=int, default=10, help="of those, how many also go to the verifier")
+    add("--places", type=int, default=50, help="faults in each matmul, for the curves")
+    add("--verified", type=int, default=10, help="and through the verifier, of the target's size")
     add("--per-shape", type=int, default=1, help="matmuls of each shape")
     add("--batches", type=int, default=2, help="healthy batches that set the thresholds")
     add("--train", type=int, default=2, help="steps before the operands are taken")
@@ -71,7 +64,7 @@ def measure(part: str, model: str, options: argparse.Namespace, progress: Progre
     device, seed = options.device, options.seed
     recipe = Recipe(model, options.precision or best_precision(device), seed=seed)
     if part == "drills":
-        table = cases.table(options.sites, options.timings, options.per_site, seed)
+        table = cases.table(options.sites, options.timings, options.per_site, f"{seed} {model}")
         return drills.run(recipe, device, table, options.patience, progress)
     if part == "sizes":
         plan = sizes.Plan(
@@ -94,22 +87,30 @@ def name_of(model: str, options: argparse.Namespace) -> str:
     return "-".join(filter(None, parts))
 
 
+def run(part: str, arguments: list[str], progress: Progress) -> None:
+    options = parse(arguments)
+    if part == "soak":
+        models = options.models or list(soak.MODELS)
+        plan = soak.Plan(models, options.precisions, options.blocks, options.run_seconds)
+        soak.run(options.out, options.device, plan, options.seed, progress)
+        return
+    setup = {"arguments": arguments, "device": options.device, "torch": torch.__version__}
+    for model in options.models:
+        if progress(part, 0):
+            rows = measure(part, model, options, progress)
+            results.save(options.out, part, name_of(model, options), setup, rows)
+
+
 def main(arguments: list[str]) -> int:
     options = parse(arguments)
     options.out.mkdir(parents=True, exist_ok=True)
     transformers.logging.disable_progress_bar()
-    setup = {"arguments": arguments, "device": options.device, "torch": torch.__version__}
+    plan = presets.THOROUGH if options.thorough or options.device != "cpu" else presets.QUICK
     with Bar() as progress:
         for part in options.parts:
-            models = options.models or PARTS[part]
-            if part == "soak":
-                plan = soak.Plan(models, options.precisions, options.blocks, options.run_seconds)
-                soak.run(options.out, options.device, plan, options.seed, progress)
-            elif part != "summary":
-                for model in models:
-                    if progress(part, 0):
-                        rows = measure(part, model, options, progress)
-                        results.save(options.out, part, name_of(model, options), setup, rows)
+            # Models of the user's choice take the part's first preset alone.
+            for preset in plan.get(part, [])[: 1 if options.models else None]:
+                run(part, [*preset.split(), *arguments], progress)
     print(results.summarise(options.out))
     return 1 if results.false_alarms(options.out) else 0
 

@@ -17,9 +17,13 @@ class Site:
 
 
 _SEGMENTS = Site(checkpoint="non-reentrant")
+#: Where it depends on a fault's size whether it is seen.
+CHECKSUM_SITES = (
+    *("matmul:forward", "matmul:dgrad", "matmul:wgrad", "store"),
+    *("attention:O", "attention:dQ", "attention:dK", "attention:dV"),
+)
 SITES = {
-    **dict.fromkeys(("matmul:forward", "matmul:dgrad", "matmul:wgrad", "store"), Site()),
-    **dict.fromkeys(("attention:O", "attention:dQ", "attention:dK", "attention:dV"), Site()),
+    **dict.fromkeys(CHECKSUM_SITES, Site()),
     **dict.fromkeys(("scores:forward", "scores:backward"), Site(attention="fused")),
     **dict.fromkeys(("saved", "recompute:forward", "recompute:recompute"), _SEGMENTS),
     "weight": Site(ranks=3, lead=3),
@@ -83,7 +87,7 @@ def _cases_at(site: str, timings: list[str]) -> list[Case]:
     return cases
 
 
-def table(sites: list[str], timings: list[str], per_site: int | None, seed: int) -> list[Case]:
+def table(sites: list[str], timings: list[str], per_site: int | None, seed: str) -> list[Case]:
     """All cases of those sites, or `per_site` of each, drawn from the seed."""
     cases = []
     for site in sites:

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .cases import SITES, Case
+from .cases import CHECKSUM_SITES, SITES, Case
+from .misses import first_error
 from .operators import OtherFault
 from .training import Progress, Recipe, Row, Training, confirmations, guarded
 
@@ -56,6 +57,11 @@ def drill(training: Training, case: Case, patience: int) -> Row:
             time.sleep(_PAUSE if fault_step is not None else 0)
     report = _of_all_ranks(guard.report())
     findings = sorted(report["findings"], key=lambda f: (_VERDICTS.index(f["verdict"]), f["time"]))
+    error = None
+    # A GPU's kernels need not repeat their bits.
+    measurable = case.site in CHECKSUM_SITES and training.device.type == "cpu"
+    if measurable and fault_step is not None and not findings:
+        error = first_error(training, case, fault_step)
     return dataclasses.asdict(case) | {
         "model": training.recipe.model,
         "precision": training.recipe.precision,
@@ -69,6 +75,7 @@ def drill(training: Training, case: Case, patience: int) -> Row:
             for finding in findings
         ),
         "loss_stayed_finite": finite,
+        "missed_error": error,
     }
 
 

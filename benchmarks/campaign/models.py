@@ -47,8 +47,8 @@ _EXPERTS: dict[str, Any] = {
 }
 
 MODELS = {
-    "gpt2": Model("openai-community/gpt2", (1, 32), 128),
-    "smollm2": Model("HuggingFaceTB/SmolLM2-135M-Instruct", (1, 32), 128),
+    "gpt2": Model("openai-community/gpt2", (1, 64), 64),
+    "smollm2": Model("HuggingFaceTB/SmolLM2-135M-Instruct", (1, 64), 64),
     "llama-8b-layer": _scratch(
         "llama", (1, 16), 256, 4096, 14336, 32, num_key_value_heads=8, num_hidden_layers=1
     ),

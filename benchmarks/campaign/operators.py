@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 BLOCK = 128
 
 _aten = torch.ops.aten
-_MATMULS = (_aten.mm.default, _aten.addmm.default, _aten.bmm.default, _aten.baddbmm.default)
+MATMULS = (_aten.mm.default, _aten.addmm.default, _aten.bmm.default, _aten.baddbmm.default)
 
 
 def in_backward() -> bool:
@@ -25,7 +25,7 @@ class Matmuls(TorchDispatchMode):
         self._observe = observe
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _MATMULS:
+        if func in MATMULS:
             self._observe(*args[-2:])
         return func(*args, **(kwargs or {}))
 
@@ -71,7 +71,7 @@ def _computes(func: Any, result: Any) -> bool:
         isinstance(result, torch.Tensor)
         and result.is_floating_point()
         and result.dim() > 0
-        and func not in _MATMULS
+        and func not in MATMULS
         and not any(word in name for word in ("attention", "empty", "view"))
         and all(each.alias_info is None for each in func._schema.returns)
     )

@@ -36,6 +36,7 @@ OURS = "ours"
 OURS_TUNED = "ours, best threshold"
 #: A GPU fuses only calls that fill it. Copies of a block along both sides keep its rms.
 _COPIES_ON_A_GPU = 14
+_STRIDE = 37
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,9 +83,11 @@ def _confirmed(places: list[Place], size: float, device: torch.device) -> Row:
     }
 
 
-def _patterns(checksum: BlockChecksum, places: list[Place], draw: random.Random) -> Row:
-    """How many are missed of the faults that a plain sum cannot see."""
-    pairs = swaps = 0
+def _patterns(
+    checksum: BlockChecksum, places: list[Place], size: float, draw: random.Random
+) -> Row:
+    """How many are missed of the faults in several elements, whose errors may cancel in a sum."""
+    pairs = swaps = strides = 0
     for place in places:
         row = place.inside[0]
         other_row, other_col = (
@@ -97,7 +100,10 @@ def _patterns(checksum: BlockChecksum, places: list[Place], draw: random.Random)
         swapped = place.block.clone()
         swapped[[row, other_row]] = place.block[[other_row, row]]
         swaps += not (swapped.equal(place.block) or checksum.flags_block(place, swapped))
-    return {"cancelling pair": pairs, "swapped rows": swaps}
+        strided = place.block.clone()
+        strided.view(-1)[draw.randrange(_STRIDE) :: _STRIDE] += size * place.unit
+        strides += not checksum.flags_block(place, strided)
+    return {"cancelling pair": pairs, "swapped rows": swaps, "stride": strides}
 
 
 def measure(products: list[Product], plan: Plan, draw: random.Random) -> Row:
@@ -118,6 +124,7 @@ def measure(products: list[Product], plan: Plan, draw: random.Random) -> Row:
         for detector in detectors.values():
             detector.learn(product, accumulator)
     places = draw_places(product, accumulator, plan.places, draw)
+    verified = draw_places(product, accumulator, 0 if plan.modelled else plan.verified, draw)
     return {
         "product": product.name,
         "depth": depth,
@@ -125,12 +132,12 @@ def measure(products: list[Product], plan: Plan, draw: random.Random) -> Row:
         "faults": len(places),
         "flagged": sum(shipped.flags(place, target) for place in places),
         "worst_healthy_score": shipped.worst_healthy,
-        "missed_patterns": _patterns(shipped, places, draw),
+        "missed_patterns": _patterns(shipped, places, target, draw),
         "least": {
             name: [_least_flagged(detector, place) for place in places]
             for name, detector in detectors.items()
         },
-    } | _confirmed([] if plan.modelled else places[: plan.verified], target, device)
+    } | _confirmed(verified, target, device)
 
 
 def run(recipe: Recipe, device: str, plan: Plan, progress: Progress) -> list[Row]:

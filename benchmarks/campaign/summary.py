@@ -11,6 +11,7 @@ from .training import Row
 
 #: A heading, and rows that all have the same keys.
 Tables = dict[str, list[Row]]
+_MISSES = 10
 
 
 def grouped(rows: Iterable[Row], key: Callable[[Row], Any]) -> dict[Any, list[Row]]:
@@ -61,6 +62,13 @@ def drills(rows: list[Row]) -> Tables:
             tables[f"Drills in {run}, by {axis}"] = [
                 {axis: name} | _outcome(groups[name]) for name in sorted(groups)
             ]
+        missed = [
+            {axis: row[axis] for axis in ("site", "value", "shape")} | row["missed_error"]
+            for row in its
+            if row.get("missed_error")
+        ]
+        missed.sort(key=itemgetter("largest"), reverse=True)
+        tables[f"The largest errors missed in {run}, over their tensor's rms"] = missed[:_MISSES]
     return tables
 
 
@@ -93,6 +101,7 @@ def _at_target(rows: list[Row]) -> Row:
         "worst healthy score": max(row["worst_healthy_score"] for row in rows),
         "cancelling pairs missed": patterns["cancelling pair"],
         "swapped rows missed": patterns["swapped rows"],
+        "strides missed": patterns["stride"],
     }
 
 
