@@ -75,8 +75,30 @@ def test_the_drift_of_a_tensor_core_is_predicted_wherever_the_terms_lie_in_k(fil
     accumulator = torch.empty(128, 128)
     round_off.accumulate_as_hopper(a, b.T, accumulator)
     scores = [round_off.scores(round_off.Unit.HOPPER, a, b.T, accumulator, n) for n in range(50)]
-    # One gain for all terms leaves 0.2 and more.
+    # One gain for all terms leaves 0.25 and more.
     assert torch.tensor(scores).square().mean().sqrt() < 0.15
+
+
+def test_a_weight_gradient_has_room_for_terms_of_one_sign():
+    a, b = torch.randn(2, 4096, 128).add(0.5).bfloat16()
+    accumulator = torch.empty(128, 128)
+    round_off.accumulate_as_hopper(a.T, b, accumulator)
+
+    def worst(left):
+        unit = round_off.Unit.HOPPER
+        return max(round_off.scores(unit, left, b, accumulator, n)[0] for n in range(50))
+
+    assert worst(a.T) < 1 < worst(a.T.contiguous())
+
+
+@pytest.mark.parametrize(("depth", "size"), [(4096, 0.004), (16384, 0.015)])
+def test_a_tensor_core_flags_a_small_fault_in_a_weight_gradient(depth, size):
+    a, b = torch.randn(2, depth, 128).bfloat16()
+    accumulator = torch.empty(128, 128)
+    round_off.accumulate_as_hopper(a.T, b, accumulator)
+    accumulator[5, 7] += size * depth**0.5
+    for draw in range(20):
+        assert round_off.scores(round_off.Unit.HOPPER, a.T, b, accumulator, draw)[0] > 1
 
 
 def hopper(a, b):

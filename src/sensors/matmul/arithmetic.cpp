@@ -20,17 +20,27 @@ constexpr double kLongestBlock = 768;
 /// Results of fp64 whose squares would underflow are not told from zero.
 constexpr double kLeastFloor = 1e-150;
 
+/// What a tensor core's cuts leave in each step, after the bias that is predicted.
+double drift_per_step(const Arithmetic& arithmetic, const Matrices& a) {
+  constexpr int64_t kWidestLayer = 16384;
+  if (!arithmetic.in_order) return 0.16;
+  // A sum over tokens, as in a weight gradient, or over a vocabulary has many small terms of one
+  // sign, and each is cut by itself. `Drift` knows only the cuts of the partial sums.
+  const bool over_tokens = a.row_stride == 1 && a.col_stride != 1;
+  return over_tokens || a.cols > kWidestLayer ? 0.1 : 0.03;
+}
+
 /// In units of rounding, times the norm of the outputs and of their products.
-double accumulation_noise(const Arithmetic& arithmetic, double depth) {
+double accumulation_noise(const Arithmetic& arithmetic, const Matrices& a) {
+  const auto depth = static_cast<double>(a.cols);
   if (arithmetic.truncating_step == 0) {
     // Partial sums are a Brownian bridge, and each addition rounds one of them.
     const double chain = arithmetic.blocked ? std::min(depth, kLongestBlock) + depth / 16 : depth;
     return std::sqrt(0.04 * chain + kOwnVariance);
   }
-  // Cuts toward zero add up with the number of steps, and not with its root. In order, `Drift`
-  // predicts them, but for where each partial sum lies between two powers of two.
+  // Cuts toward zero add up with the number of steps, and not with its root.
   const double steps = depth / arithmetic.truncating_step;
-  const double drift = (arithmetic.in_order ? 0.04 : 0.16) * steps;
+  const double drift = drift_per_step(arithmetic, a) * steps;
   return std::sqrt(drift * drift + 0.3 * steps + kOwnVariance);
 }
 
@@ -45,7 +55,8 @@ Tolerance tolerance_for(const Matmul& call, Route route, const Arithmetic& arith
                         double widening) {
   const Format output = format_of(call.a.dtype);
   const Format accumulator = format_of(accumulator_of(call.a.dtype));
-  const auto depth = static_cast<double>(as_matrices(call.a).cols);
+  const Matrices a = as_matrices(call.a);
+  const auto depth = static_cast<double>(a.cols);
   const double deviations = kDeviations * widening;
 
   Tolerance tolerance;
@@ -53,7 +64,7 @@ Tolerance tolerance_for(const Matmul& call, Route route, const Arithmetic& arith
   tolerance.alpha = call.alpha;
   tolerance.beta = has_addend(call) ? call.beta : 0;
 
-  double noise = accumulator.unit * std::max(accumulation_noise(arithmetic, depth), kLeastNoise);
+  double noise = accumulator.unit * std::max(accumulation_noise(arithmetic, a), kLeastNoise);
   if (arithmetic.fraction_bits < 23 && arithmetic.rounding.dropped_bits == 0) {
     noise += std::ldexp(0.5, -arithmetic.fraction_bits);
   }
