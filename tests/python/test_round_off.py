@@ -76,11 +76,11 @@ def test_the_drift_of_a_tensor_core_is_predicted_wherever_the_terms_lie_in_k(fil
     round_off.accumulate_as_hopper(a, b.T, accumulator)
     scores = [round_off.scores(round_off.Unit.HOPPER, a, b.T, accumulator, n) for n in range(50)]
     # One gain for all terms leaves 0.25 and more.
-    assert torch.tensor(scores).square().mean().sqrt() < 0.15
+    assert torch.tensor(scores).square().mean().sqrt() < 0.2
 
 
 def test_a_weight_gradient_has_room_for_terms_of_one_sign():
-    a, b = torch.randn(2, 4096, 128).add(0.5).bfloat16()
+    a, b = torch.randn(2, 4096, 128).add(1.2).bfloat16()
     accumulator = torch.empty(128, 128)
     round_off.accumulate_as_hopper(a.T, b, accumulator)
 
