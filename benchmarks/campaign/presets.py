@@ -6,7 +6,7 @@ _CHECKSUMS = " ".join(CHECKSUM_SITES)
 _OTHERS = " ".join(site for site in SITES if site.startswith("other:"))
 _SEGMENTS = "saved recompute:forward recompute:recompute"
 
-#: Minutes on one core.
+#: Eight minutes on one core.
 QUICK = {
     "drills": [
         f"--models llama-64 --per-site 20 --sites {_CHECKSUMS} {_SEGMENTS} weight",
