@@ -26,10 +26,11 @@ class _Results(TorchDispatchMode):
 
 def _results_of(training: Training, seed: int, step: int, spec: str | None) -> list[torch.Tensor]:
     training.rewind(seed)
+    results = _Results()
     with guarded(budget="full", inject=spec):
         for _ in range(step):
             training.step()
-        with _Results() as results:
+        with results:
             training.step()
     return results.tensors
 
