@@ -60,6 +60,47 @@ def test_the_cpu_flags_a_fault_of_an_eighth_of_a_per_cent_at_large_depths(depth)
     assert flagged() >= 99
 
 
+def test_collapsed_attention_heads_stay_away_from_the_verifier(out):
+    """Operands of rank one whose products cancel. Some weights nearly cancel their rows as well."""
+    rows, cols = torch.randn(2, 4096, 4, 1)
+    left, right = torch.randn(2, 4096, 1, 4)
+    right -= left * (left * right).sum(-1, True) / left.square().sum(-1, True)
+    assert flags(out, rows * left, (cols * right).mT)[0] == 0
+
+
+@pytest.mark.parametrize("filled", [slice(None), slice(512), slice(-512, None)])
+def test_the_drift_of_a_tensor_core_is_predicted_wherever_the_terms_lie_in_k(filled):
+    a, b = torch.randn(2, 128, 4096).bfloat16()
+    a[:, filled] *= 16
+    accumulator = torch.empty(128, 128)
+    round_off.accumulate_as_hopper(a, b.T, accumulator)
+    scores = [round_off.scores(round_off.Unit.HOPPER, a, b.T, accumulator, n) for n in range(50)]
+    # One gain for all terms leaves 0.25 and more.
+    assert torch.tensor(scores).square().mean().sqrt() < 0.2
+
+
+def test_a_weight_gradient_has_room_for_terms_of_one_sign():
+    a, b = torch.randn(2, 4096, 128).add(1.2).bfloat16()
+    accumulator = torch.empty(128, 128)
+    round_off.accumulate_as_hopper(a.T, b, accumulator)
+
+    def worst(left):
+        unit = round_off.Unit.HOPPER
+        return max(round_off.scores(unit, left, b, accumulator, n)[0] for n in range(50))
+
+    assert worst(a.T) < 1 < worst(a.T.contiguous())
+
+
+@pytest.mark.parametrize(("depth", "size"), [(4096, 0.004), (16384, 0.015)])
+def test_a_tensor_core_flags_a_small_fault_in_a_weight_gradient(depth, size):
+    a, b = torch.randn(2, depth, 128).bfloat16()
+    accumulator = torch.empty(128, 128)
+    round_off.accumulate_as_hopper(a.T, b, accumulator)
+    accumulator[5, 7] += size * depth**0.5
+    for draw in range(20):
+        assert round_off.scores(round_off.Unit.HOPPER, a.T, b, accumulator, draw)[0] > 1
+
+
 def hopper(a, b):
     """The tensor core's rule, spelt out."""
 
