@@ -45,12 +45,12 @@ std::unique_ptr<MatmulPlan> MatmulChecker::plan_capture(const Matmul& call, Site
   plan->captured = true;
   plan->drill = drill;
   if (drill != nullptr) plan->shot.emplace();
-  plan->job.ticket = {.call = call,
-                      .route = route,
-                      .arithmetic = arithmetic,
-                      .tolerance = tolerance_for(call, route, arithmetic, 1),
-                      .mode = mode.digest,
-                      .site = site.id};
+  plan->job.ticket = {{.arithmetic = arithmetic,
+                       .tolerance = tolerance_for(call, route, arithmetic, 1),
+                       .mode = mode.digest,
+                       .site = site.id},
+                      call,
+                      route};
   if (copies_addend) plan->addend = executor.copy_of(operands_of(call).addend);
   return plan;
 }

@@ -117,16 +117,16 @@ std::unique_ptr<MatmulPlan> MatmulChecker::prepare(const Matmul& call, Site& sit
   plan->job.goal = draw ? Job::Goal::kJudge : Job::Goal::kCompute;
   const float widening = draw ? site.tolerance.next() : 1;
   const auto weights = static_cast<uint32_t>(draw.value_or(0));
-  plan->job.ticket = {.call = call,
-                      .route = route,
-                      .arithmetic = arithmetic,
-                      .tolerance = tolerance_for(call, route, arithmetic, widening),
-                      .mode = mode.digest,
-                      .row_weights = row_draw(weights),
-                      .col_weights = col_draw(weights),
-                      .site = site.id,
-                      .widening = widening,
-                      .step = session_.step()};
+  plan->job.ticket = {{.arithmetic = arithmetic,
+                       .tolerance = tolerance_for(call, route, arithmetic, widening),
+                       .mode = mode.digest,
+                       .row_weights = row_draw(weights),
+                       .col_weights = col_draw(weights),
+                       .site = site.id,
+                       .widening = widening,
+                       .step = session_.step()},
+                      call,
+                      route};
   Governor& governor = session_.governor();
   const double work = flops_of(call);
   if (route != Route::kOwn && !shot) {

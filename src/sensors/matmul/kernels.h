@@ -3,9 +3,8 @@
 
 #include "aegis/matmul.h"
 #include "backend/backend.h"
-#include "graphs/draw.h"
-#include "sensors/matmul/arithmetic.h"
 #include "sensors/matmul/synthetic.h"
+#include "sensors/matmul/terms.h"
 #include "sensors/outlier/peak.h"
 
 namespace aegis {
@@ -24,26 +23,9 @@ Operands operands_of(const Matmul& call);
 
 /// Everything the verifier must know to run a call again. It travels through the device with each
 /// check, so the host keeps no table of calls in flight. Its pointers only give the alignment.
-struct Ticket {
+struct Ticket : Terms {
   Matmul call;
   Route route = Route::kOwn;
-  Arithmetic arithmetic;
-  Tolerance tolerance;
-  uint64_t mode = 0;
-  uint32_t row_weights = 0;
-  uint32_t col_weights = 0;
-  uint32_t site = 0;
-  float widening = 1;
-  int64_t step = 0;
-
-  /// Completes a captured ticket, whose tolerance is not widened.
-  AEGIS_HD void take(const Draw& draw) {
-    tolerance.widen(draw.widening);
-    row_weights = row_draw(draw.bits);
-    col_weights = col_draw(draw.bits);
-    widening = draw.widening;
-    step = draw.step;
-  }
 };
 
 /// The body of the sensor's letter: the worst block of one job.

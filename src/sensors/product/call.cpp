@@ -118,7 +118,7 @@ Product call_of(const ProductTicket& ticket, Device device) {
 
 uint64_t drill_kind(const ProductTicket& ticket) {
   const Matrices& out = ticket.problem.out;
-  return hash_of(ticket.mark, ticket.site, out.batch, out.rows, out.cols, ticket.problem.depth());
+  return hash_of(ticket.site, out.batch, out.rows, out.cols, ticket.problem.depth());
 }
 
 void model_round_off(ProductTicket& ticket, const Product& call, const Backend& backend,

@@ -1,6 +1,7 @@
 // Decides which products are checked, and carries that out.
 #include <stdexcept>
 
+#include "core/text.h"
 #include "sensors/matmul/checker.h"
 #include "sensors/product/call.h"
 
@@ -124,7 +125,7 @@ class ProductChecker {
                                                              : "dgrad";
     Site& site =
         session_->sites().find({SensorId::kMatmul, summary.where.layer, part, summary.device,
-                                hash_of(ProductTicket::kMark, summary.width)});
+                                hash_of(hash_text("product"), summary.width)});
     // As with plain matmuls, a GPU's first call loads our kernels, whether it is sampled or not.
     ProductDevice* device = device_for(summary.device);
     if (device == nullptr) return skip("device not supported", summary.flops);

@@ -2,39 +2,20 @@
 #pragma once
 
 #include "backend/backend.h"
-#include "graphs/draw.h"
-#include "sensors/matmul/arithmetic.h"
+#include "sensors/matmul/terms.h"
 #include "sensors/product/problem.h"
 
 namespace aegis {
 
 /// Everything the verifier must know to run a call again. Its pointers only give the alignment.
-struct ProductTicket {
-  static constexpr uint64_t kMark = 0xFFFF'7072'6F64'7563;
+struct ProductTicket : Terms {
+  AEGIS_HD ProductTicket() { is_product = true; }
 
-  /// Tells these letters from the matmul sensor's others, which start with an address.
-  uint64_t mark = kMark;
   const ProductOperator* op = nullptr;
   /// The addend never overlaps the output here.
   ProductProblem problem;
   bool in_place = false;
   bool fast_accumulation = false;
-  Arithmetic arithmetic;
-  Tolerance tolerance;
-  uint64_t mode = 0;
-  uint32_t row_weights = 0;
-  uint32_t col_weights = 0;
-  uint32_t site = 0;
-  float widening = 1;
-  int64_t step = 0;
-
-  /// In a CUDA graph: fills in what the device has drawn.
-  AEGIS_HD void take(const Draw& draw) {
-    tolerance.widen(widening = draw.widening);
-    row_weights = row_draw(draw.bits);
-    col_weights = col_draw(draw.bits);
-    step = draw.step;
-  }
 };
 
 /// The body of a letter: the worst tile of one call.

@@ -206,7 +206,7 @@ class ProductTask final : public MatmulTask {
 
 std::unique_ptr<Task> open_product(Session& session, Executor& executor, RoundOffRecord& record,
                                    const Delivery& delivery) {
-  if (delivery.body<uint64_t>() != ProductTicket::kMark) return nullptr;
+  if (!delivery.body<Terms>().is_product) return nullptr;
   const auto flag = delivery.body<ProductFlag>();
   const ProductProblem& whole = flag.ticket.problem;
   // The device that chose the tile is under suspicion.
