@@ -25,8 +25,12 @@ def is_for_the_program(error: BaseException) -> bool:
 
 
 def pass_on_if_from_a_handler(error: BaseException) -> None:
-    if is_for_the_program(error):
-        raise error
+    try:
+        if is_for_the_program(error):
+            raise error
+    finally:
+        # A cycle would keep the traceback alive, and with it a checkpoint's hook in PyTorch 2.10.
+        del error
 
 
 @contextlib.contextmanager

@@ -202,12 +202,13 @@ def test_an_exception_from_a_signal_handler_reaches_the_program(out, reentrant):
             try:
                 gradient()
             except TimeoutError:
-                assert torch._C._autograd._top_saved_tensors_default_hooks(False) is None
+                pass
             else:
                 assert moment.left > 0
                 break
             finally:
                 sys.setprofile(None)
+            assert torch._C._autograd._top_saved_tensors_default_hooks(False) is None
             assert same_bits(gradient(), expected)
     assert 10 < n < 1999
     assert guard.findings == []

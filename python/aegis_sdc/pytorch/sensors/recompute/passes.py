@@ -18,7 +18,7 @@ from aegis_sdc.pytorch.sensors.recompute import influences
 from aegis_sdc.pytorch.sensors.recompute.naming import Names
 from aegis_sdc.pytorch.sensors.recompute.tensors import tensors_in, version_of, view_of
 from aegis_sdc.pytorch.session import Session
-from aegis_sdc.signals import pass_on_if_from_a_handler
+from aegis_sdc.signals import is_for_the_program
 
 _C: Any = torch._C
 
@@ -58,7 +58,8 @@ class Shield:
         if not isinstance(error, Exception):
             return False
         self.failed = True
-        pass_on_if_from_a_handler(error)
+        if is_for_the_program(error):
+            return False
         if not Shield._warned:
             Shield._warned = True
             message = f"aegis-sdc: warning: a recomputation could not be checked: {error!r}"
