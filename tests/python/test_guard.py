@@ -1,14 +1,10 @@
 """Steps, stopping and options of `protect()`."""
 
 import dataclasses
-import gc
 import shutil
-import signal
-import sys
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
 
 import aegis_sdc
 from support import llama, same_bits, train, verdicts, watching
@@ -155,60 +151,3 @@ def test_modules_that_resist_naming_still_run(out):
         Unhashable()(x)
         torch.func.grad(lambda v: torch.nn.Linear(32, 32)(v).sum())(x)
     assert guard.report()["coverage"]["matmul"]["checked"] == 3
-
-
-@pytest.fixture
-def raising_handler():
-    def handler(*_):
-        raise TimeoutError
-
-    previous = signal.signal(signal.SIGUSR1, handler)
-    yield
-    signal.signal(signal.SIGUSR1, previous)
-
-
-class SignalAtCall:
-    """Sends a signal as the package enters its n-th function, where Python would handle one."""
-
-    def __init__(self, n):
-        self.left = n
-
-    def __call__(self, frame, event, _):
-        ours = frame.f_globals.get("__name__", "").startswith("aegis_sdc.")
-        # No context manager in Python survives a signal at the start of its exit, nor PyTorch's.
-        if event == "call" and ours and frame.f_code.co_name != "__exit__":
-            self.left -= 1
-            if self.left == 0:
-                signal.raise_signal(signal.SIGUSR1)
-
-
-@pytest.mark.usefixtures("raising_handler")
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_an_exception_from_a_signal_handler_reaches_the_program(out, reentrant):
-    a = torch.ones(8, 8, requires_grad=True)
-
-    def gradient():
-        a.grad = None
-        checkpoint(lambda x: (x @ x).sin(), a, use_reentrant=reentrant).sum().backward()
-        return a.grad
-
-    expected = gradient()
-    # Python ignores an exception in the callbacks that forget earlier tests' modules.
-    gc.collect()
-    with watching(out) as guard:
-        gradient()
-        for n in range(1, 2000):
-            sys.setprofile(moment := SignalAtCall(n))
-            try:
-                gradient()
-            except TimeoutError:
-                pass
-            else:
-                assert moment.left > 0
-                break
-            finally:
-                sys.setprofile(None)
-            assert torch._C._autograd._top_saved_tensors_default_hooks(False) is None
-            assert same_bits(gradient(), expected)
-    assert 10 < n < 1999
-    assert guard.findings == []

@@ -1,15 +1,18 @@
 """An exception from one of the program's signal handlers is never taken for a failure of ours."""
 
+import gc
 import signal
+import sys
 import types
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
 
 from aegis_sdc.pytorch import compiled, savers, session
 from aegis_sdc.pytorch.sensors.ranks import rendezvous
-from support import watching
+from support import same_bits, watching
 
 
 @pytest.fixture
@@ -83,3 +86,50 @@ def test_only_our_own_failures_are_suppressed(monkeypatch, tmp_path, time_out, w
         work(patch, fail, tmp_path)
     with pytest.raises(TimeoutError):
         work(monkeypatch, time_out, tmp_path)
+
+
+class SignalAtCall:
+    """Sends a signal as the package enters its n-th function, where Python would handle one."""
+
+    def __init__(self, n):
+        self.left = n
+
+    def __call__(self, frame, event, _):
+        ours = frame.f_globals.get("__name__", "").startswith("aegis_sdc.")
+        # No context manager in Python survives a signal at the start of its exit, nor PyTorch's.
+        if event == "call" and ours and frame.f_code.co_name != "__exit__":
+            self.left -= 1
+            if self.left == 0:
+                signal.raise_signal(signal.SIGUSR1)
+
+
+@pytest.mark.usefixtures("time_out")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_an_exception_from_a_signal_handler_reaches_the_program(out, reentrant):
+    a = torch.ones(8, 8, requires_grad=True)
+
+    def gradient():
+        a.grad = None
+        checkpoint(lambda x: (x @ x).sin(), a, use_reentrant=reentrant).sum().backward()
+        return a.grad
+
+    expected = gradient()
+    # Python ignores an exception in the callbacks that forget earlier tests' modules.
+    gc.collect()
+    with watching(out) as guard:
+        gradient()
+        for n in range(1, 2000):
+            sys.setprofile(moment := SignalAtCall(n))
+            try:
+                gradient()
+            except TimeoutError:
+                pass
+            else:
+                assert moment.left > 0
+                break
+            finally:
+                sys.setprofile(None)
+            assert torch._C._autograd._top_saved_tensors_default_hooks(False) is None
+            assert same_bits(gradient(), expected)
+    assert 10 < n < 1999
+    assert guard.findings == []

@@ -46,7 +46,7 @@ def intercept(operator: str, wrap: Callable[[Kernel], Kernel], *, shared: bool =
     if (target := _find(operator)) is None:
         return
     if (operator, _ABOVE) in _slots or _has_python_kernel(operator):
-        _hook(operator, _ABOVE, _on_dense_tensors(wrap), _redispatching(target))
+        _hook(operator, _ABOVE, functools.partial(_on_dense_tensors, wrap), _redispatching(target))
         return
     shared = shared and _has_kernel(operator, "CompositeExplicitAutograd")
     for key in _BACK_ENDS:
@@ -90,19 +90,15 @@ def _redispatching(target: Any) -> Kernel:
     return below
 
 
-def _on_dense_tensors(wrap: Callable[[Kernel], Kernel]) -> Callable[[Kernel], Kernel]:
+def _on_dense_tensors(wrap: Callable[[Kernel], Kernel], original: Kernel) -> Kernel:
     """Meta, sparse and other tensors pass a hook above the back ends too."""
+    kernel = wrap(original)
 
-    def wrap_some(original: Kernel) -> Kernel:
-        kernel = wrap(original)
+    def choose(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        dense = keyset.remove(_Key.BackendSelect).highestPriorityTypeId().name in _BACK_ENDS
+        return (kernel if dense else original)(keyset, *args, **kwargs)
 
-        def choose(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-            dense = keyset.remove(_Key.BackendSelect).highestPriorityTypeId().name in _BACK_ENDS
-            return (kernel if dense else original)(keyset, *args, **kwargs)
-
-        return choose
-
-    return wrap_some
+    return choose
 
 
 def _hook(operator: str, key: str, wrap: Callable[[Kernel], Kernel], original: Kernel) -> None:
